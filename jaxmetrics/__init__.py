@@ -1,0 +1,1 @@
+"""Exact, mergeable training metrics that live inside jitted JAX steps."""

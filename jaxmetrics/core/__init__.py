@@ -1,0 +1,1 @@
+"""The metric protocol, the state container and the result types."""

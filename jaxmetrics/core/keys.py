@@ -1,0 +1,115 @@
+"""Keys: `"a/b"`, `("a", "b")` and `{"a": {"b": ...}}` all name the key `"a/b"`."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+Key = str | int | tuple[Any, ...]
+
+NONFINITE = "_nonfinite"
+DROPPED = "_dropped"
+
+
+def as_key(key: Key) -> str:
+    """The canonical, slash-separated spelling of a key."""
+    if isinstance(key, tuple):
+        text = "/".join(map(as_key, key))
+    elif isinstance(key, str):
+        text = "".join(key)  # a member of a string enum becomes its value
+    elif isinstance(key, int | np.integer):
+        text = str(int(key))
+    else:
+        raise TypeError(f"A key is a string, an integer or a tuple of them, but got {key!r}.")
+    if "" in text.split("/"):
+        raise ValueError(f"Key {key!r} has an empty part. Remove the stray '/' or name the part.")
+    return text
+
+
+def join(*parts: str) -> str:
+    """Joins keys, leaving out empty ones."""
+    return "/".join(part for part in parts if part)
+
+
+def walk(
+    tree: Any, is_leaf: Callable[[Any], bool], key: str = "", parent: str = ""
+) -> Iterator[tuple[str, Any, str]]:
+    """Yields each leaf of any pytree, with its key and the key of the node that holds it."""
+    if is_leaf(tree):
+        yield key, tree, parent
+        return
+    # JAX sorts a dict's keys, which fails when strings and tuples are mixed.
+    if isinstance(tree, Mapping):
+        children = [(as_key(name), child) for name, child in tree.items()]
+    else:
+        nodes, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+        if nodes and not nodes[0][0]:
+            yield key, tree, parent
+            return
+        children = [(as_key(jax.tree_util.keystr(path, simple=True)), node) for path, node in nodes]
+    for name, child in children:
+        yield from walk(child, is_leaf, join(key, name), key)
+
+
+def flatten(results: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested result dicts into `{key: value}`. Lists and arrays are values."""
+    leaves = walk(results, lambda node: not isinstance(node, Mapping), prefix)
+    return unique((key, value) for key, value, _ in leaves)
+
+
+def unique(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a dict, refusing a key that was spelt in two ways."""
+    flat: dict[str, Any] = {}
+    for key, value in items:
+        if key in flat:
+            raise ValueError(f"Key {key!r} is given twice. Keep one of its spellings.")
+        flat[key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`, for keys of which none is the parent of another."""
+    root: dict[str, Any] = {}
+    for key, value in flat.items():
+        if "/" not in key:
+            root[key] = value
+            continue
+        *parents, name = key.split("/")
+        node = root
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return root
+
+
+def check_no_parents(keys: Iterable[str]) -> None:
+    """Raises if a key is the parent of another, since they could not share a nested dict."""
+    known = set(keys)
+    for key in known:
+        parent = key
+        while parent := parent.rpartition("/")[0]:
+            if parent in known:
+                raise ValueError(
+                    f"Key {parent!r} cannot hold a value and be the parent of {key!r}. "
+                    f"Rename one of them, for example to '{parent}/value'."
+                )
+
+
+def check_not_reserved(key: str) -> None:
+    """Raises for a top-level name that starts with an underscore."""
+    if key.startswith("_"):
+        raise ValueError(
+            f"Key {key!r} starts with '_', which is kept for {NONFINITE!r} and {DROPPED!r}. "
+            "Rename it, or nest it under another key."
+        )
+
+
+def suggestion(key: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known key, or else lists a few."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(key, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return f"Known keys: {listed or 'none'}."

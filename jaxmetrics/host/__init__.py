@@ -1,0 +1,1 @@
+"""Everything that reads state on the host; never part of a training step."""
