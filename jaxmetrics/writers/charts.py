@@ -1,0 +1,57 @@
+"""Splits results into what dashboards show: numbers, texts, histograms and pictures."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmetrics.writers.entries import Entry, bin_values, elements, indexed
+from jaxmetrics.writers.pictures import Picture, draw
+
+
+class Bins(NamedTuple):
+    """A histogram as dashboards take it, with one more edge than counts."""
+
+    counts: np.ndarray
+    edges: np.ndarray
+
+
+Chart = int | float | str | Bins | Picture
+
+
+def charts(entry: Entry) -> Iterator[tuple[str, Chart]]:
+    """The charts that show one result, each with its name."""
+    key, kind, value, edges = entry
+    if kind == "text":
+        yield key, value if isinstance(value, str) else "\n".join(value)
+    elif kind == "image":
+        yield key, draw(value)
+    elif kind == "histogram":
+        for index in np.ndindex(value.shape[:-1]):
+            if value[index].any():
+                yield indexed(key, index), _bins(value[index], edges)
+    elif kind == "series":
+        yield from _series(key, value)
+    else:
+        numbers = elements(key, value) if kind == "array" else [(key, value)]
+        for name, number in numbers:
+            yield name, int(number) if isinstance(number, bool) else number
+
+
+def _series(key: str, items: np.ndarray | list[np.ndarray]) -> Iterator[tuple[str, Chart]]:
+    """A series has no step for each value, so it is shown as their distribution at this step."""
+    if isinstance(items, list):
+        parts = {indexed(key, (number,)): item for number, item in enumerate(items)}
+    else:
+        parts = {indexed(key, index): items[:, *index] for index in np.ndindex(items.shape[1:])}
+    for name, part in parts.items():
+        if not np.isnan(part).all():
+            yield name, draw(part) if part.ndim > 1 else _bins(*bin_values(np.atleast_1d(part)))
+
+
+def _bins(counts: np.ndarray, edges: Sequence[float]) -> Bins:
+    """Makes an under- or overflow that was used into a bin as wide as its neighbour."""
+    below, above = (edges[1] - edges[0], edges[-1] - edges[-2]) if len(edges) > 1 else (1, 1)
+    closed = np.array([edges[0] - below, *edges, edges[-1] + above])
+    start, stop = (0 if counts[0] else 1), len(counts) - (0 if counts[-1] else 1)
+    return Bins(counts[start:stop], closed[start : stop + 1])

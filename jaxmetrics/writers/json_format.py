@@ -1,0 +1,132 @@
+"""The JSON Lines format, in both directions."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers.entries import Entry, entries
+
+FILE_NAME = "metrics.jsonl"
+VERSION = 1
+
+_START = b'{"version":'
+_SPELLINGS = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+class NewerFormatError(ValueError):
+    """A file was written in a format that this release does not know."""
+
+    def __init__(self, place: str, version: int, known: int) -> None:
+        super().__init__(
+            f"{place} has format version {version}, but this release of jaxmetrics knows only "
+            f"version {known}. Upgrade jaxmetrics."
+        )
+
+
+class Line(NamedTuple):
+    """A record as it was read back."""
+
+    step: int
+    origin_step: int | None
+    entries: list[Entry]
+
+
+def dumps(value: Any) -> str:
+    """Compact, standard JSON."""
+    return json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+
+
+def to_json(value: Any) -> Any:
+    """Numbers as nested lists. JSON has no NaN or inf, so those become null and strings."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if np.isfinite(value).all() else to_json(value.tolist())
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else ("Infinity" if value > 0 else "-Infinity")
+    return value
+
+
+def encode(record: Record) -> bytes:
+    """One line, with its newline."""
+    line: dict[str, Any] = {"version": VERSION, "step": int(record.step)}
+    if record.origin_step is not None:
+        line["origin_step"] = int(record.origin_step)
+    line |= {"time": float(record.time), "results": {}}
+    for key, kind, value, edges in entries(record):
+        # Texts have their own field, so that none is ever mistaken for an infinity.
+        line.setdefault("texts" if kind == "text" else "results", {})[key] = to_json(value)
+        if kind not in ("scalar", "text"):
+            line.setdefault("kinds", {})[key] = kind
+        if edges:
+            line.setdefault("edges", {})[key] = to_json(edges)
+    return f"{dumps(line)}\n".encode(errors="backslashreplace")
+
+
+def decode(data: bytes, place: str) -> Line:
+    """The inverse of `encode`. Anything else is a ValueError that names `place`."""
+    try:
+        line = json.loads(data.decode("utf-8-sig"))
+        if not isinstance(line, dict):
+            raise ValueError("expected a JSON object")
+        version = _field(line, "version", int)
+        if version <= VERSION:
+            origin_step = _field(line, "origin_step", int) if "origin_step" in line else None
+            return Line(_field(line, "step", int), origin_step, list(_entries(line)))
+    except ValueError as error:
+        cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+        raise ValueError(
+            f"{place} is damaged ({cause}). Each line must be one record in UTF-8 JSON. "
+            "Repair or delete this line."
+        ) from error
+    raise NewerFormatError(place, version, VERSION)
+
+
+def is_blank(data: bytes) -> bool:
+    """Whether a line has nothing to read."""
+    return not data.decode("utf-8-sig", errors="replace").strip()
+
+
+def is_torn(data: bytes) -> bool:
+    """Whether a line that failed to decode is the start of one whose writing was cut short."""
+    start = data.rstrip(b"\0")  # what some file systems leave after a power cut
+    return _START.startswith(start[: len(_START)]) and b"\n" not in data and b"\r" not in data
+
+
+def _entries(line: dict[str, Any]) -> Iterable[Entry]:
+    line = {"kinds": {}, "edges": {}, "texts": {}} | line
+    kinds, edges, texts = (_field(line, name, dict) for name in ("kinds", "edges", "texts"))
+    for key, stored in _field(line, "results", dict).items():
+        value = _from_json(key, stored)
+        kind = kinds.get(key, "scalar" if isinstance(value, int | float) else "series")
+        if not (isinstance(value, float) and math.isnan(value)):
+            yield Entry(key, kind, value, tuple(np.ravel(_from_json(key, edges.get(key, [])))))
+    for key, text in texts.items():
+        yield Entry(key, "text", text)
+
+
+def _from_json(key: str, value: Any) -> Any:
+    """A number, an array, or a list of arrays that differ in shape."""
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, list):
+        items = [_from_json(key, item) for item in value]
+        try:
+            return np.array(items)
+        except ValueError:
+            return items
+    if isinstance(value, dict) or value not in _SPELLINGS:
+        raise ValueError(f"expected numbers for {key!r}, but found {value!r}")
+    return _SPELLINGS[value]
+
+
+def _field(line: dict[str, Any], name: str, kind: type) -> Any:
+    if type(line.get(name)) is not kind:
+        found = repr(line[name]) if name in line else "nothing"
+        expected = "an integer" if kind is int else "an object"
+        raise ValueError(f"expected {expected} for {name!r}, but found {found}")
+    return line[name]
