@@ -1,0 +1,60 @@
+"""Leading axes, and what JAX's device and sharding types demand of them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmetrics.core.exact import Array, Tree
+
+
+def vmap_over(function: Callable[..., Any], rank: int, in_axes: Any = 0) -> Callable[..., Any]:
+    """Maps a function over `rank` axes."""
+    for _ in range(rank):
+        function = jax.vmap(function, in_axes)
+    return function
+
+
+def varying_like(tree: Tree, sources: Any) -> Tree:
+    """The same values, typed as varying over every device and `vmap` axis that `sources` do.
+
+    Under `shard_map` a `scan` carry must already have the type that its data will give it. The
+    compiler removes the dependence that this adds.
+    """
+    probe = jnp.bool_(False)
+    for source in jax.tree.leaves(sources):
+        probe |= jnp.any(source != source)
+    return jax.tree.map(lambda leaf: jnp.where(probe, leaf, leaf), tree)
+
+
+def in_place_of(new: Tree, old: Tree) -> Tree:
+    """The values of `new`, with the sharding and device type of `old`."""
+    return jax.tree.map(lambda value, template: jnp.where(False, template, value), new, old)
+
+
+def unsharded(tree: Tree) -> Tree:
+    """Replicates arrays that have Explicit mesh axes, on which JAX will not index or sort."""
+
+    def replicate(array: Array) -> Array:
+        sharding = jax.typeof(array).sharding
+        if not any(sharding.spec):
+            return array
+        return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec()))
+
+    return jax.tree.map(replicate, tree)
+
+
+def gather(tree: Tree, axis_name: Hashable) -> Tree:
+    """Stacks every device's arrays on a new leading axis, the same on all of them."""
+    # Unlike `all_gather`, a one-hot sum is typed as invariant under every kind of named axis.
+    mine = jnp.arange(jax.lax.axis_size(axis_name)) == jax.lax.axis_index(axis_name)
+
+    def slot(array: Array) -> Array:
+        return jnp.where(
+            mine.reshape(-1, *[1] * array.ndim), array[None], jnp.zeros((), array.dtype)
+        )
+
+    summed = jax.lax.psum(jax.tree.map(slot, tree), axis_name)
+    return jax.tree.map(lambda total, array: total.astype(array.dtype), summed, tree)

@@ -1,0 +1,123 @@
+"""The stacked state of all keys that share a recipe."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxmetrics.core import kernels
+from jaxmetrics.core.axes import vmap_over
+from jaxmetrics.core.batch import Feed
+from jaxmetrics.core.layout import Layout
+from jaxmetrics.core.packing import WORDS, Arrays
+from jaxmetrics.core.recipe import Recipe
+
+_CHEAP_BYTES = 4096  # of one key's state and value together
+
+
+class _Run(NamedTuple):
+    """Traced updates in a row that fed different keys, and the group before the first of them."""
+
+    start: "Group"
+    feeds: dict[str, Feed]
+
+
+@struct.dataclass
+class Group:
+    """Arrays shaped `[*leading, keys, *shape, ...]`, and what their rows mean."""
+
+    arrays: Arrays
+    layout: Layout = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, layout: Layout, beside: "Group | None" = None) -> "Group":
+        """A group with no data, placed like `beside`."""
+        if beside is None:
+            return cls(kernels.empty(layout.recipe, layout.size), layout)
+        leading, words = len(beside.batch_shape), beside.arrays[WORDS]
+        return cls(kernels.empty_beside(layout.recipe, layout.size, leading, words), layout)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.layout.recipe
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.arrays[WORDS])[: -2 - len(self.recipe.metric.shape)]
+
+    def reshaped(self, batch_shape: tuple[int, ...]) -> "Group":
+        """The group with leading axes of size 1 added or removed."""
+        if batch_shape == self.batch_shape:
+            return self
+        rank = len(self.batch_shape)
+        arrays = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[rank:]), self.arrays)
+        return Group(arrays, self.layout)
+
+    def arranged(self, layout: Layout) -> "Group":
+        """The group with its rows moved to where `layout` has them, and new keys empty."""
+        if layout is self.layout:
+            return self
+        blank = kernels.empty(self.recipe, 1)
+        rows = np.array([self.layout.rows.get(key, self.layout.size) for key in layout.rows], "i4")
+
+        def move(arrays: Arrays) -> Arrays:
+            padded = jax.tree.map(lambda *parts: jnp.concatenate(parts), arrays, blank)
+            return kernels.take_rows(padded, rows)
+
+        group = Group(vmap_over(move, len(self.batch_shape))(self.arrays), layout)
+        return group._continuing(self._run)
+
+    def fed(self, feeds: dict[str, Feed], timed: bool) -> "Group":
+        """The group after one tick for the given keys, or after several if `timed`.
+
+        Hundreds of one-key updates would compile to hundreds of kernels. So while tracing, each
+        repeats the whole run of updates before it as one stacked update, which leaves the
+        earlier ones unused for JAX to discard.
+        """
+        if timed or not all(map(self._is_cheap, feeds.values())):
+            return self._advanced(feeds, timed)
+        run = self._run
+        if run is None or not run.feeds.keys().isdisjoint(feeds):
+            return self._advanced(feeds, timed)._continuing(_Run(self, feeds))
+        run = _Run(run.start, run.feeds | feeds)
+        group = run.start.arranged(self.layout)._advanced(run.feeds, timed, padded=True)
+        return group._continuing(run)
+
+    def _advanced(self, feeds: Mapping[str, Feed], timed: bool, padded: bool = False) -> "Group":
+        alike = collections.defaultdict(list)
+        for key, row in self.layout.rows.items():
+            if key in feeds:
+                alike[feeds[key].signature].append((row, feeds[key]))
+        arrays = self.reshaped(()).arrays
+        for members in alike.values():
+            if padded:  # to a power of two, so that a growing run traces only a few sizes
+                members += members[-1:] * (2 ** (len(members) - 1).bit_length() - len(members))
+            rows, stackable = zip(*members, strict=True)
+            if rows == tuple(range(self.layout.size)):
+                arrays = kernels.advance(self.recipe, timed, arrays, stackable)
+            else:
+                index = np.array(rows, np.int32)
+                new = kernels.advance(
+                    self.recipe, timed, kernels.take_rows(arrays, index), stackable
+                )
+                arrays = kernels.put_rows(arrays, index, new)
+        return Group(arrays, self.layout).reshaped(self.batch_shape)
+
+    def _is_cheap(self, feed: Feed) -> bool:
+        """Whether it would not matter if a repeated update of this key were really run twice."""
+        return self.recipe.bytes_per_key + 4 * math.prod(feed.shape) <= _CHEAP_BYTES
+
+    @property
+    def _run(self) -> _Run | None:
+        return vars(self).get("run")
+
+    def _continuing(self, run: _Run | None) -> "Group":
+        # Not a field: the arrays are complete without it, and it ends with the trace.
+        if isinstance(self.arrays[WORDS], jax.core.Tracer):
+            vars(self)["run"] = run
+        return self

@@ -1,0 +1,212 @@
+"""`Metrics`, the immutable pytree that holds all metric state."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+from flax import serialization, struct
+
+from jaxmetrics.core import kernels, keys, layout
+from jaxmetrics.core.axes import gather
+from jaxmetrics.core.group import Group
+from jaxmetrics.core.layout import Entry, Layout
+from jaxmetrics.core.mean import Mean
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.packing import Arrays
+from jaxmetrics.core.results import Readings, nest_sorted
+from jaxmetrics.core.routing import route
+from jaxmetrics.core.values import Input, flatten_inputs
+
+
+@struct.dataclass(init=False, repr=False, eq=False)
+class Metrics:
+    """The state of a tree of metrics. Every method is pure and works under `jit`.
+
+    >>> metrics = jm.Metrics({"loss": jm.Mean(), "steps": jm.Counter()})
+    >>> metrics = metrics.update({"loss": jnp.array([1.0, 2.0]), "steps": 2})
+    >>> jm.summarize(metrics)
+    {'loss': 1.5, 'steps': 2}
+
+    Args:
+        declaration: Any pytree of metrics, whose paths become the keys.
+    """
+
+    _groups: dict[str, Group]
+
+    def __init__(self, declaration: Any = None, *, _groups: dict[str, Group] | None = None) -> None:
+        if _groups is None:  # JAX rebuilds a pytree by passing its fields
+            layouts = layout.arrange((), _declared(declaration))
+            _groups = {each.name: Group.empty(each) for each in layouts}
+        object.__setattr__(self, "_groups", _groups)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes that `split`, `vmap` or `scan` added."""
+        return next(iter(self._groups.values())).batch_shape
+
+    def update(self, values: Any, *, mask: Any = None) -> "Metrics":
+        """One tick for the keys in `values`, whose every element is one observation.
+
+        A `mask` is a scalar, has the value's rank, or has the rank before the metric's `shape`.
+        """
+        return self._fed(flatten_inputs(values, mask), timed=False)
+
+    def extend(self, values: Any, *, mask: Any = None) -> "Metrics":
+        """One tick for each position along the values' leading time axis."""
+        return self._fed(flatten_inputs(values, mask), timed=True)
+
+    def log(
+        self, key: keys.Key, value: Any, metric: Metric | None = None, *, mask: Any = None
+    ) -> "Metrics":
+        """An `update` that declares new keys, as `metric` or else `Mean()`.
+
+        A new key changes the pytree's structure. `value` may be a tree.
+        """
+        inputs = flatten_inputs(value, mask, keys.as_key(key))
+        if metric is not None:
+            return self.declare(dict.fromkeys(inputs, metric))._fed(inputs, timed=False)
+        layouts = layouts_of(self)
+        new = [name for name in inputs if not any(name in each.readers for each in layouts)]
+        return self.declare(dict.fromkeys(new, Mean()))._fed(inputs, timed=False)
+
+    def declare(self, more: Any) -> "Metrics":
+        """Adds empty keys, from a declaration or from another `Metrics`, even an abstract one."""
+        entries = _declared(more)
+        if not entries:
+            return self
+        old = {group.recipe: group for group in self._groups.values()}
+        neighbour = next(iter(old.values()))
+        groups = [
+            old[each.recipe].arranged(each) if each.recipe in old else Group.empty(each, neighbour)
+            for each in layout.arrange(layouts_of(self), entries)
+        ]
+        return from_groups(groups)
+
+    def reset(self, *, lifetime: bool = False) -> "Metrics":
+        """Clears interval metrics and all non-finite counts; lifetime metrics too if asked."""
+        return self._mapped(lambda group: kernels.reset(group.recipe, lifetime, group.arrays))
+
+    def merge(self, other: "Metrics") -> "Metrics":
+        """Joins two states that ran side by side. The keys are the union of theirs."""
+        if not isinstance(other, Metrics):
+            raise TypeError(f"merge expects Metrics, but got {other!r:.80}. Use update for values.")
+        if other.batch_shape != self.batch_shape and not (self._is_plain and other._is_plain):
+            raise ValueError(
+                f"Cannot merge states with leading axes {self.batch_shape} and "
+                f"{other.batch_shape}. Call combine() or split() on one of them first."
+            )
+
+        def merge_groups(ours: Group, theirs: Group) -> Group:
+            arrays = theirs.reshaped(ours.batch_shape).arrays
+            return Group(kernels.merge(ours.recipe, ours.arrays, arrays), ours.layout)
+
+        both = self.declare(other), other.declare(self)
+        return jax.tree.map(merge_groups, *both, is_leaf=lambda node: isinstance(node, Group))
+
+    def split(self, n: int) -> "Metrics":
+        """Adds a leading axis for `n` devices. What was already logged still counts once."""
+        if operator.index(n) < 1:
+            raise ValueError(f"Cannot split into {n} parts. Pass the number of devices.")
+        return self._mapped(lambda group: kernels.split(group.recipe, int(n), group.arrays))
+
+    def combine(self, axis: int = 0) -> "Metrics":
+        """Merges one of the leading axes away."""
+        rank = len(self.batch_shape)
+        if not -rank <= axis < rank:
+            raise ValueError(
+                f"Cannot combine axis {axis} of a state with leading axes {self.batch_shape}. "
+                "Pass an axis that split, vmap or scan added; inside pmap, use compute(axis_name)."
+            )
+        return self._mapped(lambda group: kernels.combine(group.recipe, axis % rank, group.arrays))
+
+    def compute(self, axis_name: Hashable | None = None) -> dict[str, Any]:
+        """The results as a nested dict of arrays, with counts as rounded floats.
+
+        With `axis_name`, a split state is first merged over that `pmap`, `shard_map` or `vmap`
+        axis, or over a tuple of them.
+        """
+        readings = read(merged_over(self, axis_name))
+        return nest_sorted({key: x for each in readings for key, x in each.on_device().items()})
+
+    def __repr__(self) -> str:
+        lines = [f"    {key!r}: {entry.metric!r},\n" for key, entry in entries_of(self).items()]
+        axes = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
+        return "Metrics({" + "\n" * bool(lines) + "".join(lines) + "}" + axes + ")"
+
+    @property
+    def _is_plain(self) -> bool:
+        return math.prod(self.batch_shape) == 1
+
+    def _mapped(self, change: Callable[[Group], Arrays]) -> "Metrics":
+        return from_groups(Group(change(group), group.layout) for group in self._groups.values())
+
+    def _fed(self, inputs: dict[str, Input], timed: bool) -> "Metrics":
+        if not self._is_plain:
+            raise ValueError(
+                f"Cannot feed {', '.join(map(repr, list(inputs)[:3]))} to a state with leading "
+                f"axes {self.batch_shape}. Update it inside pmap, vmap or shard_map, or call "
+                "combine() first."
+            )
+        feeds = route(layouts_of(self), inputs, timed)
+        fed = {name: self._groups[name].fed(each, timed) for name, each in feeds.items()}
+        return Metrics(_groups=self._groups | fed)
+
+
+def from_groups(groups: Iterable[Group]) -> Metrics:
+    return Metrics(_groups={group.layout.name: group for group in groups})
+
+
+def groups_of(metrics: Metrics) -> list[Group]:
+    if not isinstance(metrics, Metrics):
+        raise TypeError(f"Expected a Metrics state, but got {metrics!r:.80}.")
+    return list(metrics._groups.values())
+
+
+def layouts_of(metrics: Metrics) -> list[Layout]:
+    return [group.layout for group in groups_of(metrics)]
+
+
+def entries_of(metrics: Metrics) -> dict[str, Entry]:
+    """Every declared key, in alphabetical order."""
+    entries = [entry for each in layouts_of(metrics) for entry in each.entries]
+    return {entry.key: entry for entry in sorted(entries, key=lambda entry: entry.key)}
+
+
+def merged_over(metrics: Metrics, axis_name: Hashable | None) -> Metrics:
+    """The state of all devices on a named axis, without leading axes if they all have size 1."""
+    if metrics._is_plain:
+        metrics = from_groups(group.reshaped(()) for group in groups_of(metrics))
+    return metrics if axis_name is None else gather(metrics, axis_name).combine()
+
+
+def read(metrics: Metrics) -> list[Readings]:
+    return [Readings(kernels.read(g.recipe, g.arrays), g.layout) for g in groups_of(metrics)]
+
+
+def _declared(declaration: Any) -> list[Entry]:
+    if isinstance(declaration, Metrics):
+        return list(entries_of(declaration).values())
+    return layout.parse(declaration)
+
+
+def _to_state_dict(metrics: Metrics) -> dict[str, Arrays]:
+    return {name: dict(group.arrays) for name, group in metrics._groups.items()}
+
+
+def _from_state_dict(target: Metrics, stored: dict[str, Arrays]) -> Metrics:
+    """Flax's own restore would ignore stored groups that the target lacks."""
+    if stored.keys() != target._groups.keys():
+        changed = [each for each in layouts_of(target) if each.name not in stored]
+        culprits = [key for each in changed for key in each.rows]
+        raise ValueError(
+            "These metrics were saved with another declaration"
+            + (f", which differs in or beside the keys {culprits[:8]}" if culprits else "")
+            + ". Restore into the declaration that was saved, then declare() new keys; or use "
+            "jaxmetrics.save and load, which match by key."
+        )
+    return from_groups(Group(dict(stored[each.name]), each) for each in layouts_of(target))
+
+
+serialization.register_serialization_state(Metrics, _to_state_dict, _from_state_dict, override=True)

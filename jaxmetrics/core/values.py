@@ -1,0 +1,113 @@
+"""What users feed: trees of values, their masks and weights, and the checks on their shapes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Array, float_dtype
+
+
+@struct.dataclass
+class Masked:
+    """A value, or a tree of values, that counts only where `mask` is non-zero."""
+
+    value: Any
+    mask: Any
+
+
+@struct.dataclass
+class Weighted:
+    """A value, or a tree of values, whose elements each count `weight` times.
+
+    A weight is shaped like a mask. Zero leaves its element out; a negative or non-finite weight
+    skips the element and counts it as non-finite.
+    """
+
+    value: Any
+    weight: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One named value, with every mask and weight that was wrapped around it."""
+
+    key: str
+    value: Any
+    masks: tuple[Any, ...] = ()
+    weights: tuple[Any, ...] = ()
+
+
+def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Input]:
+    """The inputs in a tree of values, by key."""
+    inputs = _unwrap(Input(key, tree, () if mask is None else (mask,)))
+    flat = keys.unique((each.key, each) for each in inputs)
+    if "" in flat:
+        raise TypeError(
+            f"Expected values by key, but got a bare {type(flat[''].value).__name__}. "
+            "Pass a dict, as in update({'loss': loss})."
+        )
+    return flat
+
+
+def _unwrap(outer: Input) -> list[Input]:
+    inputs = []
+    masks, weights = outer.masks, outer.weights
+    for key, node, _ in keys.walk(outer.value, _is_wrapped_or_array, outer.key):
+        if isinstance(node, Masked):
+            inputs += _unwrap(Input(key, node.value, (*masks, node.mask), weights))
+        elif isinstance(node, Weighted):
+            inputs += _unwrap(Input(key, node.value, masks, (*weights, node.weight)))
+        else:
+            inputs.append(Input(key, node, masks, weights))
+    return inputs
+
+
+def _is_wrapped_or_array(node: Any) -> bool:
+    return isinstance(node, Masked | Weighted | jax.Array)
+
+
+def as_numbers(what: str, value: Any) -> Array:
+    """A JAX or NumPy array of real numbers. Host values keep their precision."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    real = (jnp.bool_, jnp.integer, jnp.floating)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in real):
+        raise TypeError(
+            f"{what} must be bools, integers below 2^63 or real floats, but got {value!r:.80}. "
+            "Pass numbers; for text, feed its integer code to a Categories metric."
+        )
+    return array
+
+
+def as_floats(array: Array) -> Array:
+    """The numbers in JAX's default float."""
+    if array.dtype == float_dtype():
+        return array
+    with np.errstate(over="ignore"):  # too large a host value becomes inf, and is counted
+        return array.astype(float_dtype())
+
+
+def as_flags(array: Array) -> Array:
+    """True where the numbers are non-zero."""
+    return array if array.dtype == bool else array != 0
+
+
+def align(what: str, array: Array, shape: tuple[int, ...], ranks: set[int]) -> Array:
+    """Checks a mask or weight against a value's shape, and gives it the value's rank."""
+    if array.ndim == 0:
+        return array
+    fits = all(size in (1, wanted) for size, wanted in zip(array.shape, shape, strict=False))
+    if array.ndim not in ranks or not fits:
+        allowed = " or ".join(str(shape[:rank]) for rank in sorted(ranks - {0}))
+        raise ValueError(
+            f"{what} has shape {array.shape}, but the value has shape {shape}. Pass a scalar"
+            + (f", or shape {allowed} with size 1 on any axis to repeat along" if allowed else "")
+            + " (as mask[:, None] does). To mask only some keys, wrap them in Masked(value, mask)."
+        )
+    if array.ndim == len(shape):
+        return array
+    return array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
