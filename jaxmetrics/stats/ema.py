@@ -1,0 +1,85 @@
+"""The exponential moving average."""
+
+import dataclasses
+import math
+import numbers
+from typing import NamedTuple, final
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core.batch import Batch, flattened
+from jaxmetrics.core.exact import Array, namespace
+from jaxmetrics.core.mean import Quotient
+from jaxmetrics.core.metric import Metric
+
+_LOG_OF_ZERO = -1e3  # its exponential is 0, but unlike -inf it can be multiplied by 0
+
+
+class _Average(NamedTuple):
+    sums: Quotient
+    started: Array
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Ema(Metric):
+    """An exponential moving average over ticks, S / C.
+
+    The first tick with a valid value sets S = Σwx and C = Σw. Each later one moves both toward
+    its own sums by `coeff`. A tick with no valid value changes nothing.
+
+    Attributes:
+        coeff: The weight of the newest tick, above 0 and at most 1.
+    """
+
+    coeff: float = 0.01
+    lifetime: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.coeff, numbers.Real) and 0 < float(self.coeff) <= 1):
+            raise ValueError(
+                f"Ema got coeff={self.coeff!r}. Pass a coefficient above 0 and at most 1: the "
+                "weight of the newest tick, such as 0.01 to average over about 100 ticks."
+            )
+        self._set(coeff=float(self.coeff))
+
+    def init(self) -> _Average:
+        return _Average(Quotient.zero(), np.False_)
+
+    def update(self, state: _Average, batch: Batch) -> _Average:
+        xp = namespace(batch.values)
+        fed, one = batch.valid.any(), xp.ones((), batch.values.dtype)
+        keep, lose = xp.where(fed, 1 - self.coeff, one), xp.where(fed, self.coeff, 0 * one)
+        gain = xp.where(state.started, self.coeff, one)
+        return self._blend(state, batch, gain, keep, lose)
+
+    def extend(self, state: _Average, batch: Batch) -> _Average:
+        xp = namespace(batch.values)
+        decay = math.log1p(-self.coeff) if self.coeff < 1 else _LOG_OF_ZERO
+        fed = batch.valid.any(axis=1)
+        rank = xp.cumsum(fed, dtype=np.int32)
+        later = (rank[-1] - rank).astype(batch.values.dtype)
+        gain = xp.exp(decay * later)
+        gain = xp.where(state.started | (rank > 1), self.coeff * gain, gain)
+        total = decay * rank[-1].astype(batch.values.dtype)
+        return self._blend(state, batch, gain[:, None], xp.exp(total), -xp.expm1(total))
+
+    def merge(self, a: _Average, b: _Average) -> _Average:
+        return _Average(a.sums.plus(b.sums), a.started | b.started)
+
+    def split(self, state: _Average, n: int) -> _Average:
+        # Every part must know that the average has begun, or it would weigh its first tick fully.
+        return super().split(state, n)._replace(started=jnp.broadcast_to(state.started, (n,)))
+
+    def compute(self, state: _Average) -> Array:
+        return state.sums.value()
+
+    def _blend(
+        self, state: _Average, batch: Batch, gain: Array, keep: Array, lose: Array
+    ) -> _Average:
+        """`keep` times the old sums, plus the observations weighed by `gain`."""
+        old = Quotient(*(total.decayed(keep, lose) for total in state.sums))
+        new = Quotient.of(flattened(Batch(batch.values, batch.valid, batch.weights * gain)))
+        return _Average(old.plus(new), state.started | batch.valid.any())

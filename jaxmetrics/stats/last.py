@@ -1,0 +1,43 @@
+"""The newest observation."""
+
+import dataclasses
+from typing import NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array, Count, float_dtype, select
+from jaxmetrics.core.metric import Metric
+
+
+class _Newest(NamedTuple):
+    value: Array  # NaN until there is one
+    age: Count  # in ticks
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Last(Metric):
+    """The newest valid observation: by tick, then by position, then by device."""
+
+    def init(self) -> _Newest:
+        return _Newest(jnp.full((), jnp.nan, float_dtype()), Count.zero())
+
+    def update(self, state: _Newest, batch: Batch) -> _Newest:
+        return self.extend(state, jax.tree.map(lambda array: array[None], batch))
+
+    def extend(self, state: _Newest, batch: Batch) -> _Newest:
+        ticks, width = batch.valid.shape
+        positions = jnp.arange(ticks * width, dtype=jnp.int32)
+        newest = jnp.where(batch.valid.reshape(-1), positions, -1).max()
+        value = jnp.where(positions == newest, batch.values.reshape(-1), 0).sum()
+        found = _Newest(value, Count.of(ticks - 1 - newest // width))
+        aged = _Newest(state.value, state.age + Count.of(jnp.uint32(ticks)))
+        return select(newest >= 0, found, aged)
+
+    def merge(self, a: _Newest, b: _Newest) -> _Newest:
+        return select(jnp.isnan(b.value) | (~jnp.isnan(a.value) & (a.age < b.age)), a, b)
+
+    def compute(self, state: _Newest) -> Array:
+        return state.value

@@ -1,0 +1,106 @@
+"""Quantiles from a mergeable sketch: exact counts in logarithmic bins over every float."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, final
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array, Count, float_dtype
+from jaxmetrics.core.metric import Unordered
+from jaxmetrics.stats.bins import tally
+from jaxmetrics.stats.simple import Max, Min
+
+_BINS_PER_OCTAVE = 36  # a bin's geometric middle is within 2^(1/72) - 1 = 0.97% of its ends
+
+
+class _Sketch(NamedTuple):
+    counts: Count  # negative bins, then zero, then positive bins
+    lowest: Array
+    highest: Array
+
+
+def _bins_per_sign() -> int:
+    limits = np.finfo(float_dtype())
+    return (limits.maxexp - limits.minexp) * _BINS_PER_OCTAVE
+
+
+def _bin(values: Array) -> Array:
+    limits, side = np.finfo(values.dtype), _bins_per_sign()
+    fraction, exponent = jnp.frexp(jnp.abs(values))  # the fraction is in [0.5, 1)
+    within = jnp.floor(jnp.log2(2 * fraction) * _BINS_PER_OCTAVE)
+    within = jnp.clip(within, 0, _BINS_PER_OCTAVE - 1).astype(jnp.int32)
+    distance = (exponent - 1 - limits.minexp) * _BINS_PER_OCTAVE + within + 1
+    distance = jnp.where(jnp.abs(values) < limits.tiny, 0, distance)
+    return side + jnp.where(values < 0, -distance, distance)
+
+
+def _middle(bins: Array) -> Array:
+    offset = bins - _bins_per_sign()
+    octave, within = jnp.divmod(jnp.abs(offset) - 1, _BINS_PER_OCTAVE)
+    fraction = jnp.exp2((within.astype(float_dtype()) + 0.5) / _BINS_PER_OCTAVE)
+    magnitude = jnp.ldexp(fraction, octave + np.finfo(float_dtype()).minexp)
+    return jnp.sign(offset).astype(magnitude.dtype) * magnitude
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Quantiles(Unordered):
+    """A dict such as `p50`, `p90` and `p99`, each within 1% of the order statistic.
+
+    The order statistic for `q` is the ⌈qn⌉-th smallest of n observations. A key takes 143 KiB,
+    whatever it is fed.
+
+    Attributes:
+        q: Fractions from 0 to 1.
+    """
+
+    q: Sequence[float] | float = (0.5, 0.9, 0.99)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fractions = np.asarray(self.q, np.float64).reshape(-1)
+        self._set(q=tuple(fractions.tolist()))
+        in_range = fractions.size and ((fractions >= 0) & (fractions <= 1)).all()
+        if not in_range or len(self._named()) < fractions.size:
+            raise ValueError(
+                f"Quantiles got q={self.q!r}. Pass distinct fractions from 0 to 1, such as "
+                "(0.5, 0.99) for the median and the 99th percentile."
+            )
+
+    def init(self) -> _Sketch:
+        return _Sketch(Count.zero((2 * _bins_per_sign() + 1,)), Min().init(), Max().init())
+
+    def update(self, state: _Sketch, batch: Batch) -> _Sketch:
+        counts = tally(state.counts, _bin(batch.values), batch.valid)
+        return _Sketch(
+            counts, Min().update(state.lowest, batch), Max().update(state.highest, batch)
+        )
+
+    def merge(self, a: _Sketch, b: _Sketch) -> _Sketch:
+        lowest, highest = Min().merge(a.lowest, b.lowest), Max().merge(a.highest, b.highest)
+        return _Sketch(a.counts + b.counts, lowest, highest)
+
+    def compute(self, state: _Sketch) -> dict[str, Array]:
+        counts = state.counts.rounded()
+        # Counting from the nearer end keeps ranks in the tails exact, however long the run.
+        up, down = jnp.cumsum(counts), jnp.cumsum(counts[::-1])
+        total, slack = up[-1], 2 * float(np.finfo(counts.dtype).eps)  # 0.9 * 10 must not round up
+        lowest, highest = Min().compute(state.lowest), Max().compute(state.highest)
+
+        def quantile(q: float) -> Array:
+            if q in (0, 1):
+                return highest if q else lowest
+            if q <= 0.5:
+                found = jnp.sum(up < jnp.ceil(q * (1 - slack) * total), dtype=jnp.int32)
+            else:
+                above = jnp.floor(round(1 - q, 15) * (1 + slack) * total)
+                found = counts.size - 1 - jnp.sum(down <= above, dtype=jnp.int32)
+            return jnp.where(total > 0, jnp.clip(_middle(found), lowest, highest), jnp.nan)
+
+        return {name: quantile(q) for name, q in self._named().items()}
+
+    def _named(self) -> dict[str, float]:
+        return {f"p{100 * q:.10g}": q for q in np.ravel(self.q).tolist()}
