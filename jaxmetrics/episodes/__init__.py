@@ -1,0 +1,1 @@
+"""Per-environment running totals that turn steps into finished episodes."""

@@ -1,0 +1,39 @@
+"""One field's running aggregate over an episode. All zeros is the start of an episode."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxmetrics.core.exact import Array, Total, float_dtype, select
+
+
+class Running(NamedTuple):
+    value: Total | Array
+    steps: Array  # how many steps were finite for "step", else whether any was
+
+    @classmethod
+    def zero(cls, how: str, shape: tuple[int, ...]) -> "Running":
+        def floats() -> Array:
+            return jnp.zeros(shape, float_dtype())
+
+        value = Total(floats(), floats()) if how in ("sum", "step") else floats()
+        return cls(value, jnp.zeros(shape, jnp.uint32 if how == "step" else bool))
+
+    def after(self, how: str, value: Array, counts: Array) -> "Running":
+        """The aggregate with `value` included where `counts` holds."""
+        steps = self.steps + counts.astype(jnp.uint32) if how == "step" else self.steps | counts
+        if isinstance(self.value, Total):
+            return Running(self.value + Total.of(jnp.where(counts, value, 0)), steps)
+        if how == "any":
+            value = (value != 0).astype(value.dtype)
+        if how != "last":
+            extreme = jnp.minimum if how == "min" else jnp.maximum
+            value = jnp.where(self.steps, extreme(self.value, value), value)
+        return Running(select(counts, value, self.value), steps)
+
+    def result(self, how: str) -> tuple[Array, Array]:
+        """The aggregate, and whether it has had a finite step."""
+        value = self.value.high if isinstance(self.value, Total) else self.value
+        if how == "step":
+            return value / jnp.maximum(self.steps, 1).astype(value.dtype), self.steps > 0
+        return value, self.steps

@@ -1,0 +1,159 @@
+"""The arithmetic of one environment step, on inputs that have been checked."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.axes import varying_like
+from jaxmetrics.core.exact import Array, Total, float_dtype
+from jaxmetrics.core.values import Masked
+from jaxmetrics.episodes.fields import Field
+from jaxmetrics.episodes.running import Running
+
+COUNTERS = ("count", "steps", "nonfinite_rewards", "short")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    autoreset: str
+    gamma: float | None
+    rewards: tuple[Field, ...]
+    info: tuple[Field, ...]
+    reward_transform: Callable[[Array], Array] | None
+    limit: int | None
+    min_length: int | None
+
+    @property
+    def reward_sums(self) -> list[str]:
+        """The sums that each reward field needs."""
+        transformed = ["reward_per_step"] if self.reward_transform else []
+        discounted = [] if self.gamma is None else ["discounted_return", "mean_discounted_return"]
+        return ["return", *transformed, *discounted]
+
+
+class Step(NamedTuple):
+    rewards: list[Array]
+    transformed: list[Array] | None
+    info: list[Array]
+    done: Array
+    truncated: Array | None
+    first: Array | None
+    discount: Array | None
+
+
+class Progress(NamedTuple):
+    """Every leaf has the environment axis first. Parts that the settings do not need are None."""
+
+    length: Array
+    running: dict[str, Running]
+    carried_weight: Total | None  # gamma * d * w of the last step, for the mean discounted return
+    awaiting_dummy: Array | None
+    finished: Array | None
+
+
+def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
+    running = {
+        keys.join(name, field.key): Running.zero("sum", envs + field.shape)
+        for field in settings.rewards
+        for name in settings.reward_sums
+    }
+    for field in settings.info:
+        running[f"info/{field.key}"] = Running.zero(field.suffix, envs + field.shape)
+    return Progress(
+        jnp.zeros(envs, jnp.uint32),
+        running,
+        None if settings.gamma is None else jax.tree.map(jnp.asarray, Total.zero(envs)),
+        jnp.zeros(envs, bool) if settings.autoreset == "next_step" else None,
+        None if settings.limit is None else jnp.zeros(envs, jnp.uint32),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
+    carry = varying_like(progress, (progress, steps))
+    return jax.lax.scan(functools.partial(step, settings), carry, steps)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
+    given = jax.lax.stop_gradient(given)
+    never = jnp.zeros_like(given.done)
+    truncated = never if given.truncated is None else given.truncated
+    live = ~never
+    for dummy in (given.first, progress.awaiting_dummy):
+        live = live if dummy is None else live & ~dummy
+    if progress.finished is not None:
+        live &= progress.finished < settings.limit
+    ended = live & (given.done | truncated)
+    length = progress.length + live.astype(jnp.uint32)
+    weights, carried = _discount_weights(settings, progress, given)
+
+    running, finished = {}, {}
+
+    def track(key: str, how: str, value: Array, finite: Array) -> None:
+        running[key] = progress.running[key].after(how, value, finite & _like(live, value))
+        result, has_data = running[key].result(how)
+        finished[key] = Masked(result, has_data & _like(ended, value))
+
+    skipped = jnp.zeros_like(length)
+    rewards = zip(settings.rewards, given.rewards, given.transformed or given.rewards, strict=True)
+    for field, raw, reward in rewards:
+        for name in settings.reward_sums:
+            value = raw if name == "return" else reward
+            weighted = value * _like(weights[name], value) if name in weights else value
+            track(keys.join(name, field.key), "sum", weighted, jnp.isfinite(value))
+        for name in ("reward_per_step", "mean_discounted_return"):
+            summed = name if name in settings.reward_sums else "return"
+            if name == "reward_per_step" or summed == name:
+                total = finished[keys.join(summed, field.key)]
+                divisor = _like(jnp.maximum(length, 1).astype(raw.dtype), raw)
+                finished[keys.join(name, field.key)] = Masked(total.value / divisor, total.mask)
+        bad = ~(jnp.isfinite(raw) & jnp.isfinite(reward))
+        skipped += bad.sum(axis=tuple(range(live.ndim, bad.ndim)), dtype=jnp.uint32)
+    for field, value in zip(settings.info, given.info, strict=True):
+        track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
+
+    finished["length"] = Masked(length, ended)
+    finished["truncated"] = Masked(truncated, ended)
+    finished["count"] = Masked(ended, ended)
+    finished["steps"] = Masked(live, live)
+    scalar_reward = [field.shape for field in settings.rewards] == [()]
+    finished["nonfinite_rewards"] = Masked(skipped > 0 if scalar_reward else skipped, live)
+    if settings.min_length is not None:
+        finished["short"] = Masked(ended & (length < settings.min_length), ended)
+
+    continues = live & ~ended
+    kept = jax.tree.map(
+        lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
+        (length, running, carried),
+    )
+    awaiting = None if progress.awaiting_dummy is None else ended
+    count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
+    return Progress(*kept, awaiting, count), keys.nest(finished)
+
+
+def _discount_weights(
+    settings: Settings, progress: Progress, given: Step
+) -> tuple[dict[str, Array], Total | None]:
+    """This step's weight in each discounted sum, and what it carries to the next step."""
+    gamma = settings.gamma
+    if gamma is None or progress.carried_weight is None:
+        return {}, None
+    earlier = progress.length.astype(float_dtype())
+    # A running product of a rounded gamma would drift over a long episode.
+    power = jnp.exp(math.log(gamma) * earlier) if gamma else (earlier == 0).astype(earlier.dtype)
+    weight = progress.carried_weight + Total.of(jnp.ones_like(earlier))
+    discount = jnp.ones_like(earlier) if given.discount is None else given.discount
+    carried = weight.decayed(gamma * discount, (1 - gamma) + gamma * (1 - discount))
+    return {"discounted_return": power, "mean_discounted_return": weight.high}, carried
+
+
+def _like(per_env: Array, value: Array) -> Array:
+    """Adds axes of size 1 for a field's own shape."""
+    return jnp.expand_dims(per_env, tuple(range(per_env.ndim, value.ndim)))
