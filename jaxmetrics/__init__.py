@@ -1,1 +1,53 @@
 """Exact, mergeable training metrics that live inside jitted JAX steps."""
+
+from jaxmetrics import writers
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.mean import Mean
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.metrics import Metrics
+from jaxmetrics.core.record import Record, Writer
+from jaxmetrics.core.values import Masked, Weighted
+from jaxmetrics.episodes.tracker import Episodes
+from jaxmetrics.host.plot import plot_runs
+from jaxmetrics.host.results import summarize
+from jaxmetrics.host.runs import read_run
+from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
+from jaxmetrics.stats.ema import Ema
+from jaxmetrics.stats.last import Last
+from jaxmetrics.stats.quantiles import Quantiles
+from jaxmetrics.stats.ratio import Ratio
+from jaxmetrics.stats.simple import Counter, Max, Min, Sum
+from jaxmetrics.stats.summary import Summary
+from jaxmetrics.stats.window import Window
+from jaxmetrics.stats.wrappers import From, Replicated
+
+__all__ = [
+    "Batch",
+    "Categories",
+    "Counter",
+    "Ema",
+    "Episodes",
+    "From",
+    "Heatmap",
+    "Histogram",
+    "Last",
+    "Masked",
+    "Max",
+    "Mean",
+    "Metric",
+    "Metrics",
+    "Min",
+    "Quantiles",
+    "Ratio",
+    "Record",
+    "Replicated",
+    "Sum",
+    "Summary",
+    "Weighted",
+    "Window",
+    "Writer",
+    "plot_runs",
+    "read_run",
+    "summarize",
+    "writers",
+]

@@ -73,17 +73,11 @@ def read_entries(log: Path) -> Iterator[tuple[int, Entry]]:
     """Every result in a log file, with its step."""
     with log.open("rb") as file:
         for number, data in enumerate(file, 1):
-            if json_format.is_blank(data):
-                continue
-            try:
+            if json_format.is_torn(data):
+                return  # even if a writer is about to finish it
+            if not json_format.is_blank(data):
                 line = json_format.decode(data, f"Line {number} of {log}")
-            except json_format.NewerFormatError:
-                raise
-            except ValueError:
-                if json_format.is_torn(data):
-                    return
-                raise
-            yield from ((line.step, entry) for entry in line.entries)
+                yield from ((line.step, entry) for entry in line.entries)
 
 
 def collect(points: Iterable[tuple[str, int, Any]]) -> Curves:

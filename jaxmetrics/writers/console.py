@@ -1,6 +1,7 @@
 """The console writer."""
 
 import collections
+import math
 import numbers
 import sys
 from collections.abc import Iterable
@@ -40,7 +41,7 @@ class Console:
         keys: Iterable[Key] | None = None,
         file: TextIO | None = None,
     ) -> None:
-        if total is not None and not (isinstance(total, numbers.Real) and total >= 1):
+        if total is not None and not (isinstance(total, numbers.Real) and 1 <= total < math.inf):
             raise ValueError(f"total must be the last step, at least 1, but got {total!r}.")
         self._total = None if total is None else int(total)
         keys = [keys] if isinstance(keys, str) else keys

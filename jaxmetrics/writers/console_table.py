@@ -99,9 +99,10 @@ class LiveTable:
         table.add_column("key", style="cyan", overflow="fold")
         columns = [[Text(printable(key)) for key in shown_keys]]
         width = max((cell.cell_len for cell in columns[0]), default=0)
+        current = self._runs[self._newest].furthest[0]
         for name, run in self._runs.items():
             heading = Text("value" if name is None else printable(run_name(name)))
-            cells = [_cell(run, key) for key in shown_keys]
+            cells = [_cell(run, key, current) for key in shown_keys]
             width += _CELL_MARGIN + max(cell.cell_len for cell in [heading, *cells])
             if width > self._console.width and len(columns) > 1:
                 break
@@ -114,9 +115,9 @@ class LiveTable:
         return [table, Text(f"No room for {note}.", style="dim")] if note else [table]
 
 
-def _cell(run: _Run, key: str) -> Text:
+def _cell(run: _Run, key: str, current: int) -> Text:
     if key not in run.cells:
         return Text("-", style="dim")
     text, step = run.cells[key]
     # An old value must not pass for the current one.
-    return Text(text) if step == run.furthest[0] else Text(f"(step {step:,}) {text}", style="dim")
+    return Text(text) if step == current else Text(f"(step {step:,}) {text}", style="dim")

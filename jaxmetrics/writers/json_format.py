@@ -92,9 +92,15 @@ def is_blank(data: bytes) -> bool:
 
 
 def is_torn(data: bytes) -> bool:
-    """Whether a line that failed to decode is the start of one whose writing was cut short."""
+    """Whether a line is the start of one whose writing was cut short."""
     start = data.rstrip(b"\0")  # what some file systems leave after a power cut
-    return _START.startswith(start[: len(_START)]) and b"\n" not in data and b"\r" not in data
+    if data.endswith(b"\n") or not _START.startswith(start[: len(_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(start.decode(errors="replace"))
+    except json.JSONDecodeError:
+        return True
+    return False
 
 
 def _entries(line: dict[str, Any]) -> Iterable[Entry]:

@@ -1,0 +1,109 @@
+"""How results of each kind become numbers, histograms and pictures."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers.charts import charts
+from jaxmetrics.writers.entries import entries
+from tests.writers.samples import INF, NAN
+
+
+def shown(value, kind=None, edges=None):
+    record = Record(0, {"k": value}, kinds={"k": kind}, edges={"k": edges} if edges else {})
+    return {name: chart for entry in entries(record) for name, chart in charts(entry)}
+
+
+def test_array_is_a_curve_for_each_element_with_data():
+    assert shown(np.array([[1, NAN], [INF, 4]])) == {"k/0/0": 1, "k/1/0": INF, "k/1/1": 4}
+    assert shown(np.array([2**62 + 1, 0])) == {"k/0": 2**62 + 1, "k/1": 0}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, jnp.bfloat16, np.uint8, np.int64])
+def test_numpy_and_jax_scalars_become_python_numbers(dtype):
+    for value in (
+        np.asarray(3, dtype),
+        np.asarray(3, dtype)[()],
+        jnp.asarray(np.asarray(3, dtype)),
+    ):
+        number = shown(value)["k"]
+        assert number == 3
+        assert type(number) is (int if np.issubdtype(dtype, np.integer) else float)
+
+
+@pytest.mark.parametrize("kind", ["scalar", "array", "series", "image"])
+@pytest.mark.parametrize(
+    "value", [None, NAN, [], [None], np.full((2, 2), NAN), np.zeros((0, 3, 3))]
+)
+def test_no_data_shows_nothing(value, kind):
+    assert shown(value, kind) == {}
+
+
+def test_under_and_overflow_become_bins_only_when_used():
+    bins = shown(np.array([[0, 1, 2, 0], [5, 1, 2, 7], [0, 0, 0, 0]]), "histogram", (0, 1, 3))
+    assert list(bins) == ["k/0", "k/1"]
+    assert [part.tolist() for part in bins["k/0"]] == [[1, 2], [0, 1, 3]]
+    assert [part.tolist() for part in bins["k/1"]] == [[5, 1, 2, 7], [-1, 0, 1, 3, 5]]
+
+
+def test_counts_that_do_not_fit_their_edges_warn_and_are_kept():
+    with pytest.warns(UserWarning, match="'k' has 3 edges, so it needs 4 counts"):
+        assert shown(np.array([1, 2]), "histogram", (0, 1, 2)) == {"k/0": 1, "k/1": 2}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 3], [5, 5], [1e30, 1e30], [-1e308, 1e308], [1, 1 + 2e-16], [True, False], [0.1, 0.7]],
+)
+def test_raw_values_all_land_in_rising_bins(values):
+    counts, edges = shown(values, "histogram")["k"]
+    assert counts.tolist() == np.histogram(np.array(values, float), edges)[0].tolist()
+    assert counts.sum() == 2
+    assert (edges[1:] > edges[:-1]).all()
+
+
+def test_series_is_a_distribution_for_each_element():
+    bins = shown(np.array([[NAN, NAN, NAN], [1, 5, NAN], [2, INF, NAN]]), "series")
+    assert {name: chart.counts.sum() for name, chart in bins.items()} == {"k/0": 2, "k/1": 2}
+    assert bins["k/0"].edges[[0, -1]].tolist() == [1, 2]
+
+
+def test_series_of_other_things():
+    assert shown(["a", "b"]) == shown(np.array(["a", "b"])) == {"k": "a\nb"}
+    assert [chart.counts.sum() for chart in shown([[1, 2], [3]]).values()] == [2, 1]
+    frames = [np.full((4, 5, 3), 9, np.uint8), np.zeros((2, 2, 3), np.uint8)]
+    assert [chart.pixels.shape for chart in shown(frames).values()] == [(4, 5, 3), (2, 2, 3)]
+    padded = np.stack([np.full((8, 8, 3), NAN), np.ones((8, 8, 3))])
+    assert list(shown(padded, "series")) == ["k/1"]
+
+
+@pytest.mark.parametrize(
+    ("pixel", "dtype", "expected"),
+    [
+        ([1, 2, 3], np.uint8, [1, 2, 3]),
+        ([1, 2, 3, 4], np.uint8, [1, 2, 3, 4]),
+        ([7], np.uint8, [7, 7, 7]),
+        ([0, 0.2, 1], float, [0, 51, 255]),
+        ([0, 20, 200], float, [0, 20, 200]),
+        ([-1, -0.6, 1], float, [0, 51, 255]),
+        ([NAN, INF, 0.2], float, [0, 255, 51]),
+    ],
+)
+def test_pixels(pixel, dtype, expected):
+    assert shown(np.array([[pixel]], dtype), "image")["k"].pixels.tolist() == [[expected]]
+
+
+def test_heatmap_tells_no_visit_from_few_and_many():
+    pixels, caption = shown(np.array([[0, 1], [500_000, 1_000_000]]), "image")["k"]
+    never, once, often, most = pixels[::128, ::128].reshape(4, 3).sum(axis=1)
+    assert never == 0 < once < often < most
+    assert caption == "0 to 1e+06"
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3), (2, 2, 3), (3, 2, 2), (2, 3, 2, 2)])
+def test_every_cell_of_any_grid_is_drawn(shape):
+    counts = np.arange(np.prod(shape)).reshape(shape)
+    pixels = shown(counts, "image")["k"].pixels.reshape(-1, 3)
+    colours = {tuple(colour) for colour in pixels.tolist()} - {(255, 255, 255)}
+    assert len(colours) == counts.size

@@ -1,0 +1,130 @@
+import io
+import re
+
+import pytest
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers import Console
+from tests.writers.samples import NAN, every_kind, write_all
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def terminal_settings(monkeypatch):
+    for name, value in {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}.items():
+        monkeypatch.setenv(name, value)
+    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def piped(records, **options):
+    file = io.StringIO()
+    write_all(Console(file=file, **options), records)
+    return file.getvalue().splitlines()
+
+
+def last_frame(terminal):
+    """The words of each line since the screen was last erased."""
+    frame = re.sub(r"\x1b\[[?\d;]*\w", "", terminal.getvalue().rpartition("\x1b[2K")[2])
+    lines = [" ".join(re.sub("[─━╸╺]", " ", line).split()) for line in frame.splitlines()]
+    return [line for line in lines if line]
+
+
+def on_screen(records, **options):
+    terminal = Terminal()
+    write_all(Console(file=terminal, **options), records)
+    assert terminal.getvalue().endswith("\x1b[?25h"), "the cursor must be shown again"
+    return last_frame(terminal)
+
+
+def test_plain_lines_for_every_kind():
+    assert piped([every_kind()], total=40) == [
+        "step 10 (25%)  loss=0.1  episode/count=9,007,199,254,740,993  solved=True  peak=-inf  "
+        "größe=1.5  note='Infinity'  per_agent=[1 - 3]  recent=[- 4 5]  sizes=histogram of 6  "
+        "visits=image 2x3",
+        "step 10 (25%)  warning: skipped non-finite or out-of-range values: loss (2)",
+    ]
+
+
+def test_standard_output_is_the_default(capsys):
+    write_all(Console(), [Record(1, {"a": 123456.7, "b": 1.23456e-7}, run=2)])
+    assert capsys.readouterr().out == "seed_2  step 1  a=123,457  b=1.2346e-07\n"
+
+
+def test_keys_choose_results_but_never_hide_a_warning():
+    results = {"episode": {"return": 1}, "episodes": 2, "loss": 3, "_dropped": {"loss": 4, "b": 0}}
+    assert piped([Record(1, results)], keys=["episode"]) == [
+        "step 1  episode/return=1",
+        "step 1  warning: a full window dropped values: loss (4)",
+    ]
+
+
+def test_stream_that_cannot_encode_a_key():
+    file = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    write_all(Console(file=file), [Record(1, {"größe": 1})])
+    assert file.buffer.getvalue().strip() == rb"step 1  gr\xf6\xdfe=1"
+
+
+@pytest.mark.parametrize("show", [piped, on_screen])
+def test_users_text_is_neither_markup_nor_control_codes(show):
+    record = Record(1, {"[red]:smile:\x1b[2J\n": "[b]", "_nonfinite/[i]\x07": 1}, run="[u]\r")
+    text = " ".join(show([record]))
+    for literal in (r"[red]:smile:\x1b[2J\n", "'[b]'", r"[i]\x07 (1)", r"[u]\r"):
+        assert literal in text
+
+
+@pytest.mark.parametrize("show", [piped, on_screen])
+def test_records_on_another_scale_are_passed_over(show):
+    records = [Record(10, {"a": 1}), Record(90, {"vs_frames/a": 1}, origin_step=10)]
+    assert show(records, total=100) == show(records[:1], total=100)
+
+
+def test_table_with_progress_warnings_and_old_values():
+    records = [
+        Record(100, {"loss": 2.0, "return": 7.0, "_nonfinite/loss": 1}, time=0.0),
+        Record(300, {"loss": 1.0, "return": NAN, "_nonfinite/loss": 2}, time=20.0),
+        Record(250, {"score": 8}, time=21.0),
+    ]
+    assert on_screen(records, total=1000) == [
+        "step 300 of 1,000 30% 0:01:10 left",
+        "warning: skipped non-finite or out-of-range values so far: loss (3)",
+        "key value",
+        "loss 1",
+        "return (step 100) 7",
+        "score (step 250) 8",
+    ]
+
+
+def test_runs_are_columns_as_far_as_they_fit():
+    lines = on_screen([Record(5, {"loss": seed}, run=seed) for seed in range(10)])
+    assert lines[1:] == [
+        "key " + " ".join(f"seed_{seed}" for seed in range(8)),
+        "loss 0 1 2 3 4 5 6 7",
+        "No room for 2 more runs.",
+    ]
+
+
+def test_run_that_lags_behind_shows_its_step():
+    lines = on_screen([Record(5, {"a": 1}, run=0), Record(9, {"a": 2}, run=1)])
+    assert lines == ["step 9", "key seed_0 seed_1", "a (step 5) 1 2"]
+
+
+def test_long_table_is_whole_at_the_end():
+    assert len(on_screen([Record(1, {f"key{n}": n for n in range(50)})])) == 52
+
+
+def test_dumb_terminal_gets_plain_lines(monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")
+    terminal = Terminal()
+    write_all(Console(file=terminal), [Record(1, {"a": 1})])
+    assert terminal.getvalue() == "step 1  a=1\n"
+
+
+@pytest.mark.parametrize("total", [0, -1, "100", NAN, float("inf")])
+def test_bad_total(total):
+    with pytest.raises(ValueError, match="total must be"):
+        Console(total=total)

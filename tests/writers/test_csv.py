@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers import Csv
+from tests.writers.samples import INF, NAN, history, write_all
+from tests.writers.stored import csv_curves, csv_rows
+
+SAMPLE = Path(__file__).parents[1] / "data/formats/metrics-v1.csv"
+
+
+def test_format_is_that_of_the_sample(tmp_path):
+    write_all(Csv(tmp_path), history())
+    assert (tmp_path / "metrics.csv").read_bytes() == SAMPLE.read_bytes()
+
+
+@pytest.mark.parametrize("change", [b"", b"\xef\xbb\xbf"])
+def test_sample_can_be_resumed(tmp_path, change):
+    (tmp_path / "metrics.csv").write_bytes(change + SAMPLE.read_bytes() + b"\r\n")
+    write_all(Csv(tmp_path, resume_step=10), [Record(11, {"new": 1, "loss": 2})])
+    curves = csv_curves(tmp_path)
+    assert (curves["loss"], curves["new"]) == ([(10, 0.1), (11, 2)], [(11, 1)])
+    assert "vs_episodes/loss" not in curves
+
+
+def test_late_column_is_blank_in_earlier_rows(tmp_path):
+    write_all(Csv(tmp_path), [Record(1, {"loss": 2}), Record(2, {"loss": 1, "score": 8})])
+    assert [(row["loss"], row["score"]) for row in csv_rows(tmp_path)] == [("2", ""), ("1", "8")]
+
+
+def test_texts_survive_a_late_column_and_a_restart(tmp_path):
+    key, text = 'a,"b"\nc', 'one, "two"\r\n3,4,,1\n'
+    write_all(Csv(tmp_path), [Record(1, {key: text})])
+    write_all(Csv(tmp_path), [Record(2, {"late": 1, key: "x"})])
+    assert [(row[key], row["late"]) for row in csv_rows(tmp_path)] == [(text, ""), ("x", "1")]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+a", "-a", "@SUM(A1)", " =a", "\ta", "\ra", "'=a"])
+def test_no_key_or_text_becomes_a_formula(tmp_path, text):
+    write_all(Csv(tmp_path), [Record(1, {text: text, "negative": -1.5})])
+    (row,) = csv_rows(tmp_path)
+    assert (row[f"'{text}"], row["negative"]) == (f"'{text}", "-1.5")
+
+
+def test_keys_do_not_replace_the_own_columns(tmp_path):
+    write_all(Csv(tmp_path), [Record(1, {"step": 7, "time": 8}, time=2.5)])
+    (row,) = csv_rows(tmp_path)
+    assert [row[name] for name in ("step", "time", "'step", "'time")] == ["1", "2.5", "7", "8"]
+
+
+def test_raw_values_are_binned(tmp_path):
+    write_all(Csv(tmp_path), [Record(1, {"h": [1, NAN, 3, INF]}, kinds={"h": "histogram"})])
+    cell = json.loads(csv_rows(tmp_path)[0]["h"])
+    assert (sum(cell["counts"]), cell["edges"][0], cell["edges"][-1]) == (2, 1, 3)
+
+
+def test_value_too_large_for_a_cell_is_left_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="'frame' is left out.*Jsonl"):
+        write_all(Csv(tmp_path), [Record(1, {"frame": np.zeros((99, 99, 3), np.uint8), "a": 1})])
+    assert csv_curves(tmp_path) == {"a": [(1, 1)]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"step,time,origin_step,version,a\r\n1,0.0,,2,5\r\n", "Line 2.*version 2.*Upgrade"),
+        (b"step;time;origin_step;version\r\n", "another program"),
+        (b"step,time,origin_step,version,a\r\n3E+09,0.0,,1,5\r\n", "Line 2.*Repair"),
+    ],
+)
+def test_file_that_cannot_be_continued_is_left_alone(tmp_path, content, message):
+    (tmp_path / "metrics.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        Csv(tmp_path).write(Record(9, {"b": 1}))
+    assert (tmp_path / "metrics.csv").read_bytes() == content

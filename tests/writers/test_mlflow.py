@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers import Mlflow
+from tests.writers.samples import INF, NAN, every_kind, write_all
+from tests.writers.stored import mlflow_client, mlflow_curves, mlflow_runs
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    folder = tmp_path / "store"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", folder.as_uri())
+    return folder
+
+
+def artifacts(store, tmp_path):
+    (run,) = mlflow_runs(store).values()
+    return Path(mlflow_client(store).download_artifacts(run.info.run_id, "", str(tmp_path)))
+
+
+def test_seeds_are_runs_that_end_on_close(store):
+    writer = Mlflow(experiment="cartpole", name="ppo")
+    write_all(writer, [Record(10, {"a": seed}, run=seed) for seed in (0, 1)])
+    experiment = mlflow_client(store).get_experiment_by_name("cartpole")
+    assert len(mlflow_runs(store)) == 2
+    for seed in (0, 1):
+        run = mlflow_runs(store)[f"ppo/seed_{seed}"]
+        assert (run.info.status, run.info.experiment_id) == ("FINISHED", experiment.experiment_id)
+        assert mlflow_curves(store, run) == {"a": [(10, seed)]}
+
+
+def test_users_run_stays_open_and_is_the_seeds_parent(store):
+    with mlflow.start_run(run_name="mine") as mine:
+        for step, writer in enumerate([Mlflow(), Mlflow(run=mine), Mlflow(run=mine.info.run_id)]):
+            write_all(writer, [Record(step, {"a": 1})])
+        write_all(Mlflow(), [Record(5, {"a": 2}, run=0)])
+        runs = mlflow_runs(store)
+    assert {name: run.info.status for name, run in runs.items()} == {
+        "mine": "RUNNING",
+        "seed_0": "FINISHED",
+    }
+    assert mlflow_curves(store, mine) == {"a": [(0, 1), (1, 1), (2, 1)]}
+    assert runs["seed_0"].data.tags["mlflow.parentRunId"] == mine.info.run_id
+
+
+def test_experiment_from_the_environment(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "chosen")
+    write_all(Mlflow(name="run"), [Record(1, {"a": 1})])
+    experiment = mlflow_client(store).get_experiment(mlflow_runs(store)["run"].info.experiment_id)
+    assert experiment.name == "chosen"
+
+
+def test_more_metrics_than_one_batch_takes(store):
+    write_all(Mlflow(), [Record(1, {"a": np.arange(1001)})])
+    (run,) = mlflow_runs(store).values()
+    assert run.data.metrics == {f"a/{number}": number for number in range(1001)}
+
+
+def test_refused_keys_get_distinct_likenesses(store):
+    keys = ["a@max", "a#max", "x" * 300, "x" * 301, "ü" * 200, ".", "..", "a/./b", "..c", "end\n"]
+    write_all(Mlflow(), [Record(1, {key: number for number, key in enumerate(keys)})])
+    (run,) = mlflow_runs(store).values()
+    names = {number: name for name, number in run.data.metrics.items()}
+    assert sorted(names) == list(range(len(keys)))
+    assert names[0].startswith("a_max-")
+
+
+def test_what_is_not_a_curve_becomes_an_artifact(store, tmp_path):
+    raw = Record(20, {"raw": [1, NAN, 3, INF]}, kinds={"raw": "histogram"})
+    write_all(Mlflow(), [every_kind(), raw])
+    folder = artifacts(store, tmp_path)
+    histogram = json.loads((folder / "histograms/sizes/10.json").read_text())
+    assert histogram == {"counts": [1, 2, 3, 0], "edges": [0, 1, 2]}
+    assert sum(json.loads((folder / "histograms/raw/20.json").read_text())["counts"]) == 2
+    assert json.loads((folder / "series/recent/10.json").read_text()) == [None, 4, 5]
+    assert (folder / "texts/note/10.txt").read_text() == "Infinity"
+    assert len(list(folder.glob("images/visits+step+10+*.png"))) == 1
+
+
+def test_pixels_come_back_unchanged_under_any_key(store, tmp_path):
+    frame = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
+    write_all(Mlflow(), [Record(1, {"../größe@" * 30: frame})])
+    (path,) = artifacts(store, tmp_path).glob("images/*.png")
+    np.testing.assert_array_equal(Image.open(path), frame)
+
+
+def test_bad_run_fails_at_once(store):
+    with pytest.raises(TypeError, match="MLflow run or its id"):
+        Mlflow(run=3)
+    with pytest.raises(mlflow.MlflowException, match="not found"):
+        Mlflow(run="0" * 32)

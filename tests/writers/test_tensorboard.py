@@ -1,0 +1,81 @@
+import io
+
+import numpy as np
+from PIL import Image
+from tensorboard import plugin_util
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.util import tensor_util
+
+from jaxmetrics.core.record import Record
+from jaxmetrics.writers import TensorBoard
+from tests.writers.samples import INF, NAMES, NAN, every_kind, write_all
+from tests.writers.stored import tensorboard_curves, tensorboard_events
+
+
+def as_dashboard_sees(folder, tag):
+    events = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()
+    plugin = events.SummaryMetadata(tag).plugin_data.plugin_name
+    return plugin, [tensor_util.make_ndarray(event.tensor_proto) for event in events.Tensors(tag)]
+
+
+def test_each_kind_reaches_its_dashboard(tmp_path):
+    write_all(TensorBoard(tmp_path), [every_kind()])
+    events = tensorboard_events(tmp_path)
+    tags = events.Tags()
+    assert (tags["histograms"], tags["images"]) == (["recent", "sizes"], ["visits"])
+    assert [tag for tag in tags["scalars"] if "agent" in tag] == ["per_agent/0", "per_agent/2"]
+    assert events.Scalars("loss")[0].wall_time == every_kind().time
+
+
+def test_keys_are_verbatim(tmp_path):
+    write_all(TensorBoard(tmp_path), [Record(1, dict.fromkeys(NAMES, 1))])
+    assert list(tensorboard_curves(tmp_path)) == NAMES
+
+
+def test_numbers_are_rounded_to_float32(tmp_path):
+    write_all(TensorBoard(tmp_path), [Record(1, {"count": 2**24 + 1, "huge": 1e300})])
+    assert tensorboard_curves(tmp_path) == {"count": [(1, 2**24)], "huge": [(1, INF)]}
+
+
+def test_histogram_bins_keep_their_place(tmp_path):
+    settings = {"kinds": {"h": "histogram"}, "edges": {"h": (0.0, 1.0, 2.0, 4.0)}}
+    counts = [[0, 0, 3, 0, 0], [1, 0, 0, 2, 5]]
+    records = [Record(step, {"h": np.array(row)}, **settings) for step, row in enumerate(counts)]
+    write_all(TensorBoard(tmp_path), records)
+    plugin, (inner, outer) = as_dashboard_sees(tmp_path, "h")
+    assert plugin == "histograms"
+    assert inner.tolist() == [[1, 2, 3]]
+    assert outer.tolist() == [[-1, 0, 1], [0, 1, 0], [1, 2, 0], [2, 4, 2], [4, 6, 5]]
+
+
+def test_raw_values_are_binned(tmp_path):
+    values = [[1, NAN, 3, INF], [NAN]]
+    records = [Record(n, {"h": raw}, kinds={"h": "histogram"}) for n, raw in enumerate(values)]
+    write_all(TensorBoard(tmp_path), records)
+    (event,) = tensorboard_events(tmp_path).Histograms("h")
+    histogram = event.histogram_value
+    assert (histogram.min, histogram.max, sum(histogram.bucket)) == (1, 3, 2)
+
+
+def test_pixels_come_back_unchanged(tmp_path):
+    frame = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
+    write_all(TensorBoard(tmp_path), [Record(1, {"frame": frame})])
+    (image,) = tensorboard_events(tmp_path).Images("frame")
+    assert (image.height, image.width) == (6, 9)
+    np.testing.assert_array_equal(Image.open(io.BytesIO(image.encoded_image_string)), frame)
+
+
+def test_text_is_not_rendered_as_markdown(tmp_path):
+    write_all(TensorBoard(tmp_path), [Record(1, {"note": "*a* <b>\n\n# ![c](d)"})])
+    plugin, (text,) = as_dashboard_sees(tmp_path, "note")
+    assert plugin == "text"
+    html = plugin_util.markdown_to_safe_html(text.item())
+    assert html == "<pre><code>*a* &lt;b&gt;\n\n# ![c](d)\n</code></pre>"
+
+
+def test_resume_leaves_other_programs_files_alone(tmp_path):
+    write_all(TensorBoard(tmp_path), [Record(50, {"theirs": 1})])
+    (path,) = tmp_path.iterdir()
+    path.rename(path.with_suffix(""))
+    write_all(TensorBoard(tmp_path, resume_step=10), [Record(20, {"ours": 2})])
+    assert tensorboard_curves(tmp_path) == {"theirs": [(50, 1)], "ours": [(20, 2)]}
