@@ -1,1 +1,5 @@
-"""Per-environment running totals that turn steps into finished episodes."""
+"""Per-environment running totals that turn steps into finished episodes, and how those ended."""
+
+from jaxmetrics.episodes.endings import at_end, done_reasons, outcomes, short_episodes
+
+__all__ = ["at_end", "done_reasons", "outcomes", "short_episodes"]

@@ -1,12 +1,13 @@
-"""The reward and info fields that `Episodes` tracks: declaring, finding and checking them."""
+"""The reward and info fields that `Episodes` tracks: declaring and finding them."""
 
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jaxmetrics.core import keys
-from jaxmetrics.core.exact import Array
 from jaxmetrics.core.values import as_numbers
 
 SUFFIXES = ("step", "max", "min", "last", "any")
@@ -33,7 +34,7 @@ def declare(name: str, example: Any) -> tuple[Field, ...]:
     fields = []
     for key, leaf in sorted(leaves.items()):
         what = f"The example of {keys.join(name, key)!r}"
-        shape = tuple((leaf if hasattr(leaf, "shape") else as_numbers(what, leaf)).shape)
+        shape = (leaf if isinstance(leaf, jax.ShapeDtypeStruct) else as_numbers(what, leaf)).shape
         if 0 in shape:
             raise ValueError(f"{what} has the empty shape {shape}. Leave the field out.")
         fields.append(Field(key, shape))
@@ -51,17 +52,6 @@ def declare_info(example: Any) -> tuple[Field, ...]:
                 f"{', '.join('@' + suffix for suffix in SUFFIXES)} (@step is the mean)."
             )
     return fields
-
-
-def checked(name: str, value: Any, shape: tuple[int, ...], axes: str) -> Array:
-    """The value as an array of exactly this shape; broadcasting would miscount."""
-    array = as_numbers(repr(name), value)
-    if array.shape != shape:
-        raise ValueError(
-            f"{name!r} has shape {array.shape}, but Episodes expects {shape}: {axes}. Reshape it, "
-            "or give Episodes the right num_envs and an example of one environment's value."
-        )
-    return array
 
 
 def read_rewards(fields: Sequence[Field], reward: Any) -> list[Any]:

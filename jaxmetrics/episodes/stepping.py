@@ -1,40 +1,19 @@
 """The arithmetic of one environment step, on inputs that have been checked."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import varying_like
 from jaxmetrics.core.exact import Array, Total, float_dtype
 from jaxmetrics.core.values import Masked
-from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
-
-COUNTERS = ("count", "steps", "nonfinite_rewards", "short")
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    autoreset: str
-    gamma: float | None
-    rewards: tuple[Field, ...]
-    info: tuple[Field, ...]
-    reward_transform: Callable[[Array], Array] | None
-    limit: int | None
-    min_length: int | None
-
-    @property
-    def reward_sums(self) -> list[str]:
-        """The sums that each reward field needs."""
-        transformed = ["reward_per_step"] if self.reward_transform else []
-        discounted = [] if self.gamma is None else ["discounted_return", "mean_discounted_return"]
-        return ["return", *transformed, *discounted]
+from jaxmetrics.episodes.settings import Settings
 
 
 class Step(NamedTuple):
@@ -76,13 +55,14 @@ def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
 
 @functools.partial(jax.jit, static_argnums=0)
 def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
+    progress, steps = _sharded_alike(progress, steps)
     carry = varying_like(progress, (progress, steps))
     return jax.lax.scan(functools.partial(step, settings), carry, steps)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
-    given = jax.lax.stop_gradient(given)
+    progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
     never = jnp.zeros_like(given.done)
     truncated = never if given.truncated is None else given.truncated
     live = ~never
@@ -152,6 +132,25 @@ def _discount_weights(
     discount = jnp.ones_like(earlier) if given.discount is None else given.discount
     carried = weight.decayed(gamma * discount, (1 - gamma) + gamma * (1 - discount))
     return {"discounted_return": power, "mean_discounted_return": weight.high}, carried
+
+
+def _sharded_alike(progress: Progress, given: Step) -> tuple[Progress, Step]:
+    """Puts every array on the Explicit mesh axes that one has for its environments.
+
+    JAX will not mix sharded and replicated arrays in a `where`, nor change a `scan` carry's type.
+    """
+    rank = progress.length.ndim
+    ticks = given.done.ndim - rank
+    for skipped, tree in ((0, progress), (ticks, given)):
+        for leaf in jax.tree.leaves(tree):
+            sharding = jax.typeof(leaf).sharding
+            if any(envs := sharding.spec[skipped : skipped + rank]):
+                state, steps = (
+                    NamedSharding(sharding.mesh, PartitionSpec(*[None] * axes, *envs))
+                    for axes in (0, ticks)
+                )
+                return jax.sharding.reshard(progress, state), jax.sharding.reshard(given, steps)
+    return progress, given
 
 
 def _like(per_env: Array, value: Array) -> Array:

@@ -1,23 +1,22 @@
 """`Episodes`, the pytree that turns environment steps into finished episodes."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 
-from jaxmetrics.core import keys
 from jaxmetrics.core.axes import in_place_of
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.values import as_flags, as_floats
-from jaxmetrics.episodes import fields, stepping
-from jaxmetrics.episodes.stepping import Progress, Settings, Step
-from jaxmetrics.stats.simple import Counter
+from jaxmetrics.episodes import fields, settings, stepping
+from jaxmetrics.episodes.declaration import declaration
+from jaxmetrics.episodes.inputs import checked_step
+from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.stepping import Progress
 
 _MEAN = Mean()
 
@@ -50,7 +49,8 @@ class Episodes:
         min_length: Adds `short`, which counts episodes of fewer steps.
     """
 
-    _progress: Progress
+    # One entry, named after the settings, so that no checkpoint restores into other settings.
+    _state: dict[str, Progress]
     _settings: Settings = struct.field(pytree_node=False)
 
     def __init__(
@@ -64,22 +64,22 @@ class Episodes:
         reward_transform: Callable[[Array], Array] | None = None,
         limit: int | None = None,
         min_length: int | None = None,
-        _progress: Progress | None = None,
+        _state: dict[str, Progress] | None = None,
         _settings: Settings | None = None,
     ) -> None:
         if _settings is None:  # JAX rebuilds a pytree by passing its fields
-            envs = (_positive("num_envs", num_envs),)
+            envs = (settings.positive("num_envs", num_envs),)
             _settings = Settings(
-                _autoreset(autoreset),
-                None if gamma is None else _gamma(gamma),
+                settings.autoreset(autoreset),
+                None if gamma is None else settings.gamma(gamma),
                 fields.declare("reward", 0.0 if reward is None else reward),
                 fields.declare_info(info),
-                reward_transform,
-                None if limit is None else _positive("limit", limit),
-                None if min_length is None else _positive("min_length", min_length),
+                None if reward_transform is None else settings.transform(reward_transform),
+                None if limit is None else settings.positive("limit", limit),
+                None if min_length is None else settings.positive("min_length", min_length),
             )
-            _progress = stepping.start(_settings, envs)
-        vars(self).update(_progress=_progress, _settings=_settings)
+            _state = {_settings.name: stepping.start(_settings, envs)}
+        vars(self).update(_state=_state, _settings=_settings)
 
     def step(
         self,
@@ -104,7 +104,9 @@ class Episodes:
         Returns:
             The new tracker, and a nested dict of `Masked` values for `Metrics.update`.
         """
-        given = self._checked((), reward, done, truncated, info, first, discount)
+        given = checked_step(
+            self._settings, (), self._envs, reward, done, truncated, info, first, discount
+        )
         progress, finished = stepping.step(self._settings, self._progress, given)
         return self._with(progress), finished
 
@@ -120,7 +122,9 @@ class Episodes:
     ) -> tuple["Episodes", dict[str, Any]]:
         """`step` with a leading time axis on every argument and result, for `Metrics.extend`."""
         ticks = np.shape(done)[:1] or (1,)
-        given = self._checked(ticks, reward, done, truncated, info, first, discount)
+        given = checked_step(
+            self._settings, ticks, self._envs, reward, done, truncated, info, first, discount
+        )
         progress, finished = stepping.rollout(self._settings, self._progress, given)
         return self._with(progress), finished
 
@@ -131,23 +135,7 @@ class Episodes:
             over: How to aggregate each per-episode value. It takes the shape of each field.
             overrides: Other metrics for some keys, or for all the keys under a parent.
         """
-        settings = self._settings
-        shapes: dict[str, tuple[int, ...]] = {"length": (), "truncated": ()}
-        for name in {"reward_per_step", *settings.reward_sums}:
-            shapes |= {keys.join(name, field.key): field.shape for field in settings.rewards}
-        shapes |= {f"info/{field.key}": field.shape for field in settings.info}
-        counters = [name for name in stepping.COUNTERS if name != "short" or settings.min_length]
-        declared = dict.fromkeys(sorted(shapes), over) | dict.fromkeys(counters, Counter())
-
-        leaves = keys.walk(overrides, lambda node: isinstance(node, Metric))
-        for parent, metric, _ in sorted(leaves, key=lambda leaf: len(leaf[0])):
-            matched = [key for key in declared if f"{key}/".startswith(f"{parent}/")]
-            if not matched:
-                raise KeyError(f"Cannot override {parent!r}. {keys.suggestion(parent, declared)}")
-            declared |= dict.fromkeys(matched, metric)
-        return keys.nest(
-            {key: _shaped(key, declared[key], shapes.get(key, ())) for key in declared}
-        )
+        return declaration(self._settings, over, overrides)
 
     def reset(self) -> "Episodes":
         """Forgets the episodes in progress and the count toward `limit`, as after a full reset."""
@@ -156,7 +144,10 @@ class Episodes:
 
     @property
     def complete(self) -> jax.Array:
-        """Whether every environment has finished `limit` episodes."""
+        """Whether every environment has finished `limit` episodes.
+
+        Inside `pmap` or `shard_map`, it speaks of that device's environments alone.
+        """
         if self._progress.finished is None:
             raise ValueError(
                 "Episodes without a limit are never complete. Pass limit= to Episodes."
@@ -164,84 +155,34 @@ class Episodes:
         return jnp.all(self._progress.finished >= self._settings.limit)
 
     def __repr__(self) -> str:
-        envs = np.shape(self._progress.length)
-        return f"Episodes(envs={envs}, autoreset={self._settings.autoreset!r})"
+        return f"Episodes(envs={np.shape(self._progress.length)}, {self._settings.description})"
+
+    @property
+    def _progress(self) -> Progress:
+        return self._state[self._settings.name]
+
+    @property
+    def _envs(self) -> tuple[int, ...]:
+        return self._progress.length.shape
 
     def _with(self, progress: Progress) -> "Episodes":
-        return Episodes(_progress=progress, _settings=self._settings)
-
-    def _checked(
-        self,
-        ticks: tuple[int, ...],
-        reward: Any,
-        done: Any,
-        truncated: Any,
-        info: Any,
-        first: Any,
-        discount: Any,
-    ) -> Step:
-        settings, leading = self._settings, ticks + self._progress.length.shape
-        axes = "time, then environments" if ticks else "environments"
-
-        def flags(name: str, value: Any) -> Array:
-            return as_flags(fields.checked(name, value, leading, axes))
-
-        def floats(name: str, field: fields.Field, value: Any) -> Array:
-            full = axes + (", then the example's shape" if field.shape else "")
-            key = keys.join(name, field.key)
-            return as_floats(fields.checked(key, value, leading + field.shape, full))
-
-        def reward_floats(name: str, values: list[Any]) -> list[Array]:
-            return [floats(name, *pair) for pair in zip(settings.rewards, values, strict=True)]
-
-        done = flags("done", done)
-        rewards = reward_floats("reward", fields.read_rewards(settings.rewards, reward))
-        transformed = None
-        if transform := settings.reward_transform:
-            apply = jax.vmap(transform) if ticks else transform
-            transformed = reward_floats(
-                "reward_transform", [apply(jnp.asarray(x)) for x in rewards]
-            )
-        if discount is not None and np.ndim(discount) == 0:
-            discount = jnp.full(leading, discount)
-        return Step(
-            rewards,
-            transformed,
-            [floats("info", field, fields.read_info(field, info)) for field in settings.info],
-            done,
-            None if truncated is False or truncated is None else flags("truncated", truncated),
-            None if first is None else flags("first", first),
-            None if discount is None else floats("discount", fields.Field("", ()), discount),
-        )
+        return Episodes(_state={self._settings.name: progress}, _settings=self._settings)
 
 
-def _shaped(key: str, metric: Any, shape: tuple[int, ...]) -> Metric:
-    if not isinstance(metric, Metric):
-        raise TypeError(f"Key {key!r} needs a metric such as Mean(), but got {metric!r:.80}.")
-    if metric.shape not in ((), shape):
+def _to_state_dict(episodes: Episodes) -> dict[str, Any]:
+    return serialization.to_state_dict(episodes._state)
+
+
+def _from_state_dict(target: Episodes, stored: dict[str, Any]) -> Episodes:
+    if stored.keys() != target._state.keys():
         raise ValueError(
-            f"Key {key!r} has shape {shape}, but got {metric!r}. Leave out shape=, since each "
-            "key takes the shape of its field."
+            f"These episodes were not saved with {target._settings.description}. Restore into "
+            "an Episodes with the settings that were saved, or reset the environments and start "
+            "a new one."
         )
-    return metric._with_shape(shape)
+    return target._with(serialization.from_state_dict(target._progress, *stored.values()))
 
 
-def _positive(name: str, value: Any) -> int:
-    if not isinstance(value, int | np.integer) or not 1 <= value < 2**31:
-        raise ValueError(f"Episodes got {name}={value!r}. Pass an integer from 1 to 2^31 - 1.")
-    return int(value)
-
-
-def _gamma(value: Any) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
-        raise ValueError(f"Episodes got gamma={value!r}. Pass a number from 0 to 1, such as 0.99.")
-    return float(value)
-
-
-def _autoreset(value: Any) -> str:
-    if value not in ("same_step", "next_step"):
-        raise (TypeError if value is None else ValueError)(
-            f"Episodes got autoreset={value!r}. Pass 'same_step' if the step after a done opens a "
-            "new episode (gymnax, brax, jaxmarl), or 'next_step' if it is a dummy (gymnasium)."
-        )
-    return value
+serialization.register_serialization_state(
+    Episodes, _to_state_dict, _from_state_dict, override=True
+)

@@ -1,0 +1,174 @@
+"""How episodes ended: the values that stood at the end, the reasons and the outcomes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Array, float_dtype, namespace
+from jaxmetrics.core.values import Masked, Weighted, as_flags, as_numbers
+
+SHORT_EPISODES = "short_episodes"
+
+_NO_DONE = "NoDone"
+_OUTCOMES = ("WIN", "PARTIAL_WIN", "DRAW", "PARTIAL_LOSS", "LOSE")
+
+
+def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
+    """Masks a tree of values to the environments whose episode has just ended.
+
+    Values keep their dtype, so codes and cells can feed `Categories` and `Heatmap`.
+
+    >>> episodes = jm.Episodes(2, autoreset="same_step")
+    >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
+    >>> ending = jm.episodes.at_end(finished, {"fuel": jnp.array([9.0, 4.0]), "map": "north"})
+    >>> jm.summarize(jm.Metrics().log("end", ending))
+    {'end': {'fuel': 4.0}}
+
+    Args:
+        finished: What `Episodes.step` or `Episodes.rollout` returned.
+        values: Any pytree. A leaf has the leading axes of `done`, or is a scalar that holds for
+            every environment. Leaves that are not numbers are left out.
+
+    Returns:
+        A nested dict of `Masked` values.
+    """
+    ended = _entry(finished, "count", "Pass the second result of Episodes.step or rollout.").mask
+    return keys.nest(
+        {
+            key: Masked(value, jnp.expand_dims(ended, tuple(range(ended.ndim, value.ndim))))
+            for key, value in _numbers(values, ended.shape)
+        }
+    )
+
+
+def short_episodes(finished: Mapping[str, Any], parameters: Any = None) -> dict[str, Any]:
+    """The length and parameters of each episode under `min_length`, for `warn_short_episodes`.
+
+    Log the result as a `Window(n, reduce=None, lifetime=False)`, which keeps the newest `n`.
+
+    Args:
+        finished: What `Episodes.step` or `Episodes.rollout` returned.
+        parameters: A tree as for `at_end`. Each element of a vector gets a key of its own.
+
+    Returns:
+        `Masked` values under `short_episodes/length` and `short_episodes/parameters/...`.
+    """
+    short = _entry(finished, "short", "Pass min_length= to Episodes.").value
+    values = {"length": finished["length"].value}
+    for key, value in _numbers(parameters, short.shape):
+        for index in np.ndindex(value.shape[short.ndim :]):
+            values[keys.join("parameters", key, *map(str, index))] = value[..., *index]
+    return {SHORT_EPISODES: keys.nest({key: Masked(x, short) for key, x in values.items()})}
+
+
+def done_reasons(*agents: Any) -> dict[str, Any]:
+    """For each reason, whether any of the agents gives it; and `NoDone` where none fired.
+
+    Pass the result through `at_end`, so that its means are shares of the finished episodes.
+
+    >>> pilot = {"crash": jnp.array([True, False]), "__all__": jnp.array([True, True])}
+    >>> reasons = jm.episodes.done_reasons(pilot, {"crash": None})
+    >>> {name: flags.tolist() for name, flags in reasons.items()}
+    {'crash': [True, False], 'NoDone': [False, True]}
+
+    Args:
+        *agents: For each agent of one platform, a dict of flags by reason, all of one shape.
+            None counts as false, and `"__all__"` is ignored.
+    """
+    leaves = [leaf for agent in agents for leaf in keys.walk(agent, lambda node: node is None)]
+    names = [name for name, _, _ in leaves if "__all__" not in name.split("/")]
+    if "" in names or _NO_DONE in names:
+        raise ValueError(
+            f"done_reasons got the reasons {names}. Pass a dict for each agent, such as "
+            f"{{'crash': crashed}}, without {_NO_DONE!r}, which it adds."
+        )
+    given = [(name, flag) for name, flag, _ in leaves if name in names and flag is not None]
+    flags = _same_shape([(f"Reason {name!r}", flag) for name, flag in given])
+    fired = jnp.zeros_like(flags[0], bool) if flags else jnp.bool_(False)
+    reasons = dict.fromkeys(names, fired)
+    for (name, _), flag in zip(given, map(as_flags, flags), strict=True):
+        reasons[name] |= flag
+        fired |= flag
+    return keys.nest(reasons | {_NO_DONE: ~fired})
+
+
+def outcomes(
+    *codes: Any, names: Sequence[str] = _OUTCOMES, at_least: bool = False
+) -> dict[str, jax.Array]:
+    """For each outcome, 1 where any of the codes names it and 0 elsewhere.
+
+    Pass the result through `at_end`, so that its means are rates over all finished episodes.
+
+    >>> rates = jm.episodes.outcomes(jnp.array([0, 1, -1]), names=("win", "loss"))
+    >>> {name: flags.tolist() for name, flags in rates.items()}
+    {'win': [1.0, 0.0, 0.0], 'loss': [0.0, 1.0, 0.0]}
+
+    Args:
+        *codes: Integer arrays of one shape that index `names`, one for each condition that can
+            decide an episode. A negative code is no outcome. One past the last name gives NaN,
+            which metrics count as non-finite.
+        names: The outcomes, from best to worst.
+        at_least: Adds `AT_LEAST_<name>`, that outcome or a better one, for all but the best and
+            the worst.
+    """
+    if isinstance(names, str | set | frozenset) or not 0 < len(set(names)) == len(names):
+        raise ValueError(f"outcomes got names={names!r}. Pass a sequence of distinct names.")
+    arrays = _same_shape([(f"Outcome code {at}", code) for at, code in enumerate(codes)])
+    if not arrays or any(array.dtype.kind not in "iu" for array in arrays):
+        raise TypeError(
+            f"outcomes takes integer codes, but got {[str(array.dtype) for array in arrays]}. "
+            "Pass the index of the outcome in names, or -1 for none."
+        )
+    stacked = jnp.stack(arrays)
+    matches = {name: stacked == code for code, name in enumerate(names)}
+    for code in range(1, len(names) - 1) if at_least else ():
+        matches[f"AT_LEAST_{names[code]}"] = (stacked >= 0) & (stacked <= code)
+    known = (stacked < len(names)).all(axis=0)
+    return {
+        name: jnp.where(known, match.any(axis=0).astype(float_dtype()), jnp.nan)
+        for name, match in matches.items()
+    }
+
+
+def _entry(finished: Mapping[str, Any], key: str, remedy: str) -> Masked:
+    if not isinstance(finished, Mapping) or not isinstance(finished.get(key), Masked):
+        raise KeyError(f"The finished episodes have no {key!r}. {remedy}")
+    return finished[key]
+
+
+def _numbers(tree: Any, leading: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
+    """The numeric leaves by key, each with the leading axes."""
+    walked = keys.walk(tree, lambda node: isinstance(node, Masked | Weighted))
+    leaves = keys.unique((key, leaf) for key, leaf, _ in walked)
+    keys.check_no_parents(leaves)
+    if "" in leaves:
+        raise TypeError("Expected values by key, but got a bare one. Pass {'fuel': fuel}.")
+    for key, leaf in leaves.items():
+        if isinstance(leaf, Masked | Weighted):
+            wrapper = type(leaf).__name__
+            raise TypeError(f"{key!r} is {wrapper}. Pass it plain, and wrap the result instead.")
+        try:
+            array = as_numbers(key, leaf)
+        except TypeError:  # text, random keys and other objects
+            continue
+        if array.ndim and array.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"{key!r} has shape {array.shape}, but done has shape {leading}. Give it the same "
+                "leading axes, or pass a scalar if it holds for every environment."
+            )
+        yield key, array if array.ndim else namespace(array).broadcast_to(array, leading)
+
+
+def _same_shape(named: list[tuple[str, Any]]) -> list[Array]:
+    arrays = [as_numbers(what, value) for what, value in named]
+    for (what, _), array in zip(named, arrays, strict=True):
+        if array.shape != arrays[0].shape:
+            raise ValueError(
+                f"{what} has shape {array.shape}, but the first has shape "
+                f"{arrays[0].shape}. Pass one value for each environment."
+            )
+    return arrays
