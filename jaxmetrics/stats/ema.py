@@ -16,7 +16,7 @@ from jaxmetrics.core.metric import Metric
 _LOG_OF_ZERO = -1e3  # its exponential is 0, but unlike -inf it can be multiplied by 0
 
 
-class _Average(NamedTuple):
+class Average(NamedTuple):
     sums: Quotient
     started: Array
 
@@ -45,17 +45,17 @@ class Ema(Metric):
             )
         self._set(coeff=float(self.coeff))
 
-    def init(self) -> _Average:
-        return _Average(Quotient.zero(), np.False_)
+    def init(self) -> Average:
+        return Average(Quotient.zero(), np.False_)
 
-    def update(self, state: _Average, batch: Batch) -> _Average:
+    def update(self, state: Average, batch: Batch) -> Average:
         xp = namespace(batch.values)
         fed, one = batch.valid.any(), xp.ones((), batch.values.dtype)
         keep, lose = xp.where(fed, 1 - self.coeff, one), xp.where(fed, self.coeff, 0 * one)
         gain = xp.where(state.started, self.coeff, one)
         return self._blend(state, batch, gain, keep, lose)
 
-    def extend(self, state: _Average, batch: Batch) -> _Average:
+    def extend(self, state: Average, batch: Batch) -> Average:
         xp = namespace(batch.values)
         decay = math.log1p(-self.coeff) if self.coeff < 1 else _LOG_OF_ZERO
         fed = batch.valid.any(axis=1)
@@ -66,20 +66,20 @@ class Ema(Metric):
         total = decay * rank[-1].astype(batch.values.dtype)
         return self._blend(state, batch, gain[:, None], xp.exp(total), -xp.expm1(total))
 
-    def merge(self, a: _Average, b: _Average) -> _Average:
-        return _Average(a.sums.plus(b.sums), a.started | b.started)
+    def merge(self, a: Average, b: Average) -> Average:
+        return Average(a.sums.plus(b.sums), a.started | b.started)
 
-    def split(self, state: _Average, n: int) -> _Average:
+    def split(self, state: Average, n: int) -> Average:
         # Every part must know that the average has begun, or it would weigh its first tick fully.
         return super().split(state, n)._replace(started=jnp.broadcast_to(state.started, (n,)))
 
-    def compute(self, state: _Average) -> Array:
+    def compute(self, state: Average) -> Array:
         return state.sums.value()
 
     def _blend(
-        self, state: _Average, batch: Batch, gain: Array, keep: Array, lose: Array
-    ) -> _Average:
+        self, state: Average, batch: Batch, gain: Array, keep: Array, lose: Array
+    ) -> Average:
         """`keep` times the old sums, plus the observations weighed by `gain`."""
         old = Quotient(*(total.decayed(keep, lose) for total in state.sums))
         new = Quotient.of(flattened(Batch(batch.values, batch.valid, batch.weights * gain)))
-        return _Average(old.plus(new), state.started | batch.valid.any())
+        return Average(old.plus(new), state.started | batch.valid.any())
