@@ -29,6 +29,12 @@ def varying_like(tree: Tree, sources: Any) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(probe, leaf, leaf), tree)
 
 
+def varying_axes(tree: Any) -> set[Hashable]:
+    """The `shard_map` axes over which JAX knows any of the arrays to vary."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return {name for array in arrays for name in jax.typeof(array).manual_axis_type.varying}
+
+
 def in_place_of(new: Tree, old: Tree) -> Tree:
     """The values of `new`, with the sharding and device type of `old`."""
     return jax.tree.map(lambda value, template: jnp.where(False, template, value), new, old)

@@ -3,14 +3,19 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core.exact import Tree
 from jaxmetrics.core.metrics import Metrics, groups_of, read
 from jaxmetrics.core.results import HostResults, Readings, nest_sorted
+from jaxmetrics.host import processes
 
-_read = jax.jit(read)
+
+@jax.jit
+def read_copy(metrics: Metrics) -> list[Readings]:
+    """Readings that share no buffer with the state, which may then be donated."""
+    return jax.tree.map(jnp.copy, read(metrics))
 
 
 def summarize(metrics: Metrics) -> dict[str, Any]:
@@ -24,9 +29,9 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
 
 
 def start_reading(metrics: Metrics) -> list[Readings]:
-    """Starts computing the results without waiting. They share no buffer with the state."""
+    """Starts computing the results, without waiting for them."""
     require_concrete(metrics)
-    return _read(on_every_process(metrics))
+    return read_copy(processes.readable(metrics))
 
 
 def require_concrete(metrics: Metrics) -> None:
@@ -36,22 +41,6 @@ def require_concrete(metrics: Metrics) -> None:
             "The host cannot read a state that is being traced. Return it from the jitted "
             "function first, or use metrics.compute() or Reporter.stream inside it."
         )
-
-
-def on_every_process(tree: Tree) -> Tree:
-    """Replicates arrays that span processes, so that each process can read them."""
-
-    def replicate(array: Any) -> Any:
-        if getattr(array, "is_fully_addressable", True) or array.is_fully_replicated:
-            return array
-        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
-        return jax.jit(_identity, out_shardings=everywhere)(array)
-
-    return tree if jax.process_count() == 1 else jax.tree.map(replicate, tree)
-
-
-def _identity(array: jax.Array) -> jax.Array:
-    return array
 
 
 def fetch(tree: Tree) -> Tree:

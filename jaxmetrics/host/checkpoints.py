@@ -1,0 +1,154 @@
+"""Saves and loads metric state by key, as a NumPy `.npz` archive with a JSON manifest."""
+
+import json
+import os
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core.exact import float_dtype
+from jaxmetrics.core.group import Group
+from jaxmetrics.core.layout import Layout
+from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of, layouts_of
+from jaxmetrics.host import processes
+from jaxmetrics.host.results import fetch, require_concrete
+
+_FORMAT = "jaxmetrics-checkpoint"
+_VERSION = 1
+_MANIFEST = "manifest"
+
+
+def save(path: str | os.PathLike[str], metrics: Metrics) -> None:
+    """Writes the state, leading axes included, to one file. A kill leaves the old file whole.
+
+    To resume on any number of devices, save `metrics.combine()` and `split` what `load` returns.
+    With several processes, all call this and process 0 writes.
+    """
+    require_concrete(metrics)
+    metrics = fetch(processes.gathered(metrics, 0 if metrics.batch_shape else None))
+    try:
+        if processes.is_first():
+            _write_atomically(Path(path).expanduser(), _members(metrics))
+    finally:
+        processes.wait_for_all("jaxmetrics.save")
+
+
+def load(path: str | os.PathLike[str], like: Metrics) -> Metrics:
+    """The saved state, with the leading axes that it had and the keys of `like`.
+
+    Keys that the file lacks are empty, keys that `like` lacks are dropped with a warning, and a
+    key whose metric has changed raises. Only the declaration of `like` is read, never its data.
+    """
+    declared = entries_of(like)
+    manifest, members = _read(Path(path).expanduser())
+    stored, batch_shape = manifest["keys"], tuple(manifest["batch_shape"])
+    if manifest["float"] != float_dtype().name:
+        raise ValueError(
+            f"{path} holds {manifest['float']} state, but JAX now uses {float_dtype()}. "
+            "Set jax_enable_x64 as it was when the file was saved."
+        )
+    if like.batch_shape not in ((), batch_shape):
+        raise ValueError(
+            f"{path} has the leading axes {batch_shape}, but like has {like.batch_shape}. Load "
+            "into a state without any, then combine() the saved device axis and split() anew."
+        )
+    for key, entry in declared.items():
+        if key in stored and stored[key]["metric"] != entry.description:
+            raise ValueError(
+                f"Key {key!r} was saved as {stored[key]['metric']}, but is now declared as "
+                f"{entry.description}. Declare it as it was, or rename it to start afresh."
+            )
+    if dropped := sorted(stored.keys() - declared.keys()):
+        warnings.warn(f"Dropped the keys {dropped} of {path}: like lacks them.", stacklevel=2)
+    return from_groups(_restored(at, batch_shape, stored, members) for at in layouts_of(like))
+
+
+def _members(metrics: Metrics) -> dict[str, np.ndarray]:
+    members, stored = {}, {}
+    for number, group in enumerate(groups_of(metrics)):
+        for name, array in group.arrays.items():
+            # NumPy's format would lose a dtype such as bfloat16.
+            is_native = array.dtype.isbuiltin == 1
+            members[f"{number}/{name}"] = array if is_native else array.view(f"u{array.itemsize}")
+        for row, entry in enumerate(group.layout.entries):
+            stored[entry.key] = {
+                "metric": entry.description,
+                "state": _state_fields(group.layout),
+                "group": number,
+                "row": row,
+            }
+    manifest = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "float": float_dtype().name,
+        "batch_shape": metrics.batch_shape,
+        "keys": stored,
+    }
+    return {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
+
+
+def _state_fields(layout: Layout) -> list[str]:
+    leaves = layout.recipe.packing.leaves
+    return [f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()]
+
+
+def _write_atomically(path: Path, members: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **members)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.add_note(f"Could not save {path}. An earlier file of that name is unchanged.")
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with path.open("rb") as file:
+        try:
+            members = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            manifest = json.loads(members[_MANIFEST].tobytes())
+            version = {manifest["format"]: manifest["version"]}[_FORMAT]
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not a whole jaxmetrics checkpoint: it is cut short, damaged or from "
+                f"another program ({error!r:.100}). Pass a file that jaxmetrics.save wrote."
+            ) from error
+    if version != _VERSION:
+        raise ValueError(
+            f"{path} has checkpoint format {version}, but this release reads format {_VERSION}. "
+            "Upgrade jaxmetrics."
+        )
+    return manifest, members
+
+
+def _restored(
+    layout: Layout,
+    batch_shape: tuple[int, ...],
+    stored: dict[str, Any],
+    members: dict[str, np.ndarray],
+) -> Group:
+    empty = fetch(Group.empty(layout).arrays)
+    arrays = {name: np.tile(x, batch_shape + (1,) * x.ndim) for name, x in empty.items()}
+    leading, fields = (slice(None),) * len(batch_shape), _state_fields(layout)
+    for key in layout.rows.keys() & stored.keys():
+        saved = stored[key]
+        if saved["state"] != fields:
+            raise ValueError(
+                f"Key {key!r} was saved with the state {saved['state']}, but {saved['metric']} now "
+                f"keeps {fields}. Undo the change to its init(), or rename the key to start afresh."
+            )
+        for name, array in arrays.items():
+            rows = members[f"{saved['group']}/{name}"].view(array.dtype)
+            array[*leading, layout.rows[key]] = rows[*leading, saved["row"]]
+    return Group({name: jnp.asarray(array) for name, array in arrays.items()}, layout)

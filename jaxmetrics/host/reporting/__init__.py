@@ -1,0 +1,1 @@
+"""`Reporter`, which carries results from the devices to the writers."""

@@ -1,0 +1,107 @@
+"""The arguments of a report, checked against the declaration while the caller can still react."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Array
+from jaxmetrics.core.layout import Entry
+from jaxmetrics.core.metrics import Metrics, entries_of, layouts_of
+from jaxmetrics.stats.simple import Counter, Sum
+
+Keys = str | Sequence[keys.Key]
+Run = int | str | None
+
+RATE_SUFFIX = "_per_second"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """How results become records."""
+
+    prefix: str = ""
+    step_key: str | None = None
+    rates: dict[str, bool] = dataclasses.field(default_factory=dict)  # key: is it lifetime?
+    against: tuple[str, ...] = ()
+
+
+def request_for(
+    metrics: Metrics, step: Any, prefix: keys.Key, rates: Keys, against: Keys
+) -> Request:
+    rated = [_rated(metrics, key) for key in _listed(rates)]
+    return Request(
+        checked_prefix(prefix),
+        _clock(metrics, step, "step") if isinstance(step, str | tuple) else None,
+        {entry.key: entry.metric.lifetime for entry in rated},
+        tuple(_clock(metrics, key, "against") for key in _listed(against)),
+    )
+
+
+def checked_prefix(prefix: keys.Key) -> str:
+    if prefix == "":
+        return ""
+    key = keys.as_key(prefix.removesuffix("/") if isinstance(prefix, str) else prefix)
+    keys.check_not_reserved(key)
+    return key
+
+
+def checked_integers(name: str, value: Any, remedy: str = "Pass an integer") -> Array:
+    """Integers in an array that the caller can no longer change or donate."""
+    array = jnp.copy(value) if isinstance(value, jax.Array) else np.array(value)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Got {name}={value!r:.80}. {remedy}.")
+    return array
+
+
+def checked_step(step: Any) -> Array:
+    return checked_integers("step", step, "Pass an integer or, with Metrics, a Counter's key")
+
+
+def checked_run(run: Any) -> Run:
+    if run is None or isinstance(run, str):
+        return run
+    return int(checked_integers("run", run, "Pass a seed's index or a name"))
+
+
+def _listed(given: Keys) -> Sequence[keys.Key]:
+    return [given] if isinstance(given, str) else given
+
+
+def _find(metrics: Metrics, key: str) -> Entry | None:
+    found = (at.entries[at.rows[key]] for at in layouts_of(metrics) if key in at.rows)
+    return next(found, None)
+
+
+def _entry(metrics: Metrics, key: keys.Key, argument: str) -> Entry:
+    name = keys.as_key(key)
+    if (entry := _find(metrics, name)) is None:
+        hint = keys.suggestion(name, entries_of(metrics))
+        raise KeyError(f"{argument}= names the unknown key {name!r}. {hint}")
+    return entry
+
+
+def _clock(metrics: Metrics, key: keys.Key, argument: str) -> str:
+    entry = _entry(metrics, key, argument)
+    stored = entry.recipe.metric
+    if not (isinstance(stored, Counter) and stored.lifetime and stored.shape == ()):
+        raise TypeError(
+            f"{argument}= needs a scalar, lifetime Counter, but {entry.key!r} is "
+            f"{entry.metric!r}. Name a key that is declared as Counter()."
+        )
+    return entry.key
+
+
+def _rated(metrics: Metrics, key: keys.Key) -> Entry:
+    entry = _entry(metrics, key, "rates")
+    if not isinstance(entry.recipe.metric, Counter | Sum):
+        raise TypeError(
+            f"rates= needs a total, but {entry.key!r} is {entry.metric!r}. Name a Counter or a Sum."
+        )
+    if _find(metrics, entry.key + RATE_SUFFIX):
+        raise ValueError(f"The rate of {entry.key!r} would hide the key of that name. Rename it.")
+    return entry
