@@ -1,0 +1,141 @@
+"""The laws, each checked on states that real operations have made."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmetrics.core.exact import float_dtype
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.metrics import Metrics
+from jaxmetrics.testing.trial import KEY, PARTS, TICKS, WIDTH, Sample, Stream, Trial, extend
+
+
+def check_metric(
+    metric: Metric,
+    *,
+    reference: Callable[[Any, np.ndarray], Any] | None = None,
+    sample: Sample | None = None,
+    seed: int = 0,
+    rtol: float = 1e-5,
+    atol: float = 1e-5,
+) -> None:
+    """Raises an `AssertionError` that names the first law that the metric breaks.
+
+    Args:
+        metric: The metric to check. Device laws use two devices if JAX has them.
+        reference: An independent answer. It gets NumPy `values` (floats in float64; a tuple if the
+            metric has several sources) and a `valid` mask, both with the leading axes
+            `[ticks, observations]`, and returns the result after all those ticks.
+        sample: Makes values from a NumPy generator and a shape. By default they are normal.
+        seed: Seeds the generator.
+        rtol: The relative tolerance of every comparison.
+        atol: The absolute one.
+    """
+    trial = Trial(metric, sample or _normal, seed, rtol, atol)
+
+    def matches_reference(trial: Trial) -> None:
+        """The result is that of the reference."""
+        if reference is not None:
+            stream = trial.stream()
+            values = tuple(map(_widened, stream.values.values()))
+            expected = reference(values if len(values) > 1 else values[0], stream.valid)
+            result = trial.results(trial.fed(trial.empty, stream))[KEY]
+            trial.assert_same({KEY: result}, {KEY: expected})
+
+    for law in (
+        _stable,
+        _masks,
+        matches_reference,
+        _extend,
+        _identity,
+        _associative,
+        _parts,
+        _devices,
+    ):
+        try:
+            law(trial)
+        except AssertionError as error:
+            raise AssertionError(f"{metric!r} breaks this law: {law.__doc__}\n{error}") from None
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return rng.normal(size=shape).astype(float_dtype())
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    return values if values.dtype.kind in "biu" else values.astype(np.float64)
+
+
+def _stable(trial: Trial) -> None:
+    """State keeps its types through every operation, so that a step compiles once."""
+    used = trial.used()
+    for state in (used.reset(), used.merge(used), used.split(PARTS).combine()):
+        trial.fed(state, trial.stream())
+    np.testing.assert_equal(trial.traces, 1, "The update was traced again.")
+
+
+def _masks(trial: Trial) -> None:
+    """A masked observation is as if left out (see batch.valid)."""
+    stream, columns = trial.stream(), trial.rng.integers(WIDTH, size=(TICKS, 1))
+    padded = Stream(stream.values, columns == np.arange(WIDTH))
+    alone = padded.at((np.arange(TICKS)[:, None], columns))
+    for ticks in (*(slice(tick, tick + 1) for tick in range(TICKS)), slice(None)):
+        trial.assert_same(*(trial.fed(trial.empty, each.at(ticks)) for each in (padded, alone)))
+
+
+def _extend(trial: Trial) -> None:
+    """extend equals repeated update."""
+    later = trial.used()
+    for state in (trial.empty, trial.used()):
+        stream = trial.stream()
+        at_once, by_tick = trial.extend(state, stream), trial.fed(state, stream)
+        trial.assert_same(at_once, by_tick)
+        trial.assert_same(at_once.merge(later), by_tick.merge(later))
+
+
+def _identity(trial: Trial) -> None:
+    """Merging with an empty state changes nothing, and a full reset gives an empty one."""
+    used, stream = trial.used(), trial.stream()
+    for state in (used.merge(trial.empty), trial.empty.merge(used), used.split(PARTS).combine()):
+        trial.assert_same(state, used)
+        trial.assert_same(trial.fed(state, stream), trial.fed(used, stream))
+    trial.assert_same(trial.empty.merge(trial.empty), trial.empty)
+    trial.assert_same(used.reset(lifetime=True), trial.empty)
+
+
+def _associative(trial: Trial) -> None:
+    """merge is associative."""
+    for _ in range(3):
+        a, b, c = trial.used(), trial.used(), trial.used()
+        trial.assert_same(a.merge(b).merge(c), a.merge(b.merge(c)))
+
+
+def _parts(trial: Trial) -> None:
+    """Batches cut into parts under vmap and combined equal the whole (see merge and split)."""
+    feed_parts = jax.jit(jax.vmap(extend))
+    for state in (trial.empty, trial.used()):
+        stream = trial.stream()
+        parts = feed_parts(state.split(PARTS), trial.cut(stream, PARTS))
+        trial.assert_same(parts.combine(), trial.fed(state, stream))
+
+
+def _devices(trial: Trial) -> None:
+    """pmap and shard_map give the results of one device."""
+    devices = jax.local_devices()[:2]
+    state, stream = trial.used(), trial.stream()
+    expected = trial.fed(state, stream)
+    parts = state.split(len(devices)), trial.cut(stream, len(devices))
+    trial.assert_same(jax.device_get(jax.pmap(extend, devices=devices)(*parts)).combine(), expected)
+
+    def on_device(part: Metrics, share: Stream) -> dict[str, Any]:
+        return extend(part, jax.tree.map(lambda array: jnp.squeeze(array, 0), share)).compute("d")
+
+    split = NamedSharding(jax.sharding.Mesh(devices, "d"), PartitionSpec("d"))
+    mapped = jax.shard_map(
+        on_device, mesh=split.mesh, in_specs=split.spec, out_specs=PartitionSpec()
+    )
+    trial.assert_same(jax.jit(mapped)(*jax.device_put(parts, split)), expected)

@@ -1,0 +1,84 @@
+"""One metric under test: random streams for it, and compiled operations on its state."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.metrics import Metrics
+
+Sample = Callable[[np.random.Generator, tuple[int, ...]], Any]
+
+KEY = "result"
+TICKS, PARTS, WIDTH = 8, 4, 12
+
+
+class Stream(NamedTuple):
+    """Values by source, and their mask, all with the leading axes `[ticks, observations]`."""
+
+    values: dict[str, np.ndarray]
+    valid: np.ndarray
+
+    def at(self, index: Any) -> "Stream":
+        return jax.tree.map(lambda array: array[index], self)
+
+
+def extend(state: Metrics, stream: Stream) -> Metrics:
+    return state.extend(stream.values, mask=stream.valid)
+
+
+class Trial:
+    def __init__(self, metric: Metric, sample: Sample, seed: int, rtol: float, atol: float) -> None:
+        self.metric = metric
+        self.empty = Metrics({KEY: metric})
+        self.rng = np.random.default_rng(seed)
+        self.traces = 0
+        self._sample, self._rtol, self._atol = sample, rtol, atol
+        self.update = jax.jit(self._update)
+        self.extend = jax.jit(extend)
+        self._compute = jax.jit(Metrics.compute)
+
+    def stream(self) -> Stream:
+        """Some ticks, the first among them, are fully masked; in the rest no part is."""
+        shape = (TICKS, WIDTH, *self.metric.shape)
+        sources = self.metric._sources() or (KEY,)
+        values = {name: np.asarray(self._sample(self.rng, shape)) for name in sources}
+        valid = self.rng.random((TICKS, PARTS, WIDTH // PARTS)) < 0.5
+        valid[..., 0] |= ~valid.any(axis=-1)
+        valid[[0, *self.rng.integers(TICKS, size=2)]] = False
+        return Stream(values, valid.reshape(TICKS, WIDTH))
+
+    def fed(self, state: Metrics, stream: Stream) -> Metrics:
+        for tick in range(len(stream.valid)):
+            state = self.update(state, stream.at(tick))
+        return state
+
+    def used(self) -> Metrics:
+        """A state that has had a random number of ticks."""
+        return self.fed(self.empty, self.stream().at(slice(self.rng.integers(2, TICKS))))
+
+    def cut(self, stream: Stream, parts: int) -> Stream:
+        """What each device sees, on a new leading axis."""
+        if self.metric._storage()[1]:
+            return jax.tree.map(lambda array: np.stack([array] * parts), stream)
+        return jax.tree.map(lambda array: np.stack(np.split(array, parts, axis=1)), stream)
+
+    def results(self, state: Metrics) -> dict[str, Any]:
+        return self._compute(state)
+
+    def assert_same(self, actual: Metrics | Mapping, expected: Metrics | Mapping) -> None:
+        found, wanted = (
+            keys.flatten(self.results(each) if isinstance(each, Metrics) else each)
+            for each in (actual, expected)
+        )
+        np.testing.assert_equal(sorted(found), sorted(wanted), "The results have other keys.")
+        for key, value in wanted.items():
+            np.testing.assert_equal(np.shape(found[key]), np.shape(value), f"The shape of {key!r}")
+            np.testing.assert_allclose(found[key], value, self._rtol, self._atol, err_msg=repr(key))
+
+    def _update(self, state: Metrics, tick: Stream) -> Metrics:
+        self.traces += 1
+        return state.update(tick.values, mask=tick.valid)

@@ -1,0 +1,67 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmetrics as jm
+from tests.catalogue import CASES, of_valid
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_metric_follows_the_laws(name):
+    metric, reference, sample, rtol = CASES[name]
+    jm.testing.check_metric(metric, reference=reference, sample=sample, rtol=rtol)
+
+
+def test_the_sweep_covers_the_whole_catalogue():
+    exported = [getattr(jm, name) for name in jm.__all__]
+    catalogue = {x for x in exported if isinstance(x, type) and issubclass(x, jm.Metric)}
+    assert {type(case.metric) for case in CASES.values()} == catalogue - {jm.Metric}
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareAbove(jm.Metric):
+    """A user's metric, with a fault on request."""
+
+    threshold: float = -0.5
+    fault: str = ""
+
+    def init(self):
+        return {"above": jnp.zeros(()), "all": jnp.full((), float(self.fault == "identity"))}
+
+    def update(self, state, batch):
+        valid = jnp.ones_like(batch.valid) if self.fault == "mask" else batch.valid
+        above = jnp.sum(valid & (batch.values > self.threshold))
+        return {"above": state["above"] + above, "all": state["all"] + valid.sum()}
+
+    def extend(self, state, batch):
+        last = jax.tree.map(lambda array: array[-1:], batch)
+        return super().extend(state, last if self.fault == "extend" else batch)
+
+    def merge(self, a, b):
+        return jax.tree.map(jnp.maximum if self.fault == "merge" else jnp.add, a, b)
+
+    def compute(self, state):
+        return state["above"] / state["all"]
+
+
+def test_a_users_metric_passes_but_not_against_a_wrong_reference():
+    jm.testing.check_metric(ShareAbove(), reference=of_valid(lambda x: np.mean(x > -0.5)))
+    with pytest.raises(AssertionError, match="that of the reference"):
+        jm.testing.check_metric(ShareAbove(), reference=of_valid(lambda x: np.mean(x > 0.5)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "law"),
+    [
+        ("mask", "masked observation"),
+        ("extend", "repeated update"),
+        ("identity", "empty state"),
+        ("merge", "cut into parts"),
+    ],
+)
+def test_each_fault_breaks_its_law(fault, law):
+    with pytest.raises(AssertionError, match=law):
+        jm.testing.check_metric(ShareAbove(fault=fault))
