@@ -41,7 +41,7 @@ def training_step(record: Record) -> int:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     """Adds the file's name to errors, which a full disk's error lacks."""
     try:
         yield
@@ -52,7 +52,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def append(path: Path, data: bytes) -> None:
     """Hands all of `data` to the operating system, or none of it."""
-    with writing(path):
+    with _writing(path):
         size = path.stat().st_size if path.exists() else 0
         try:
             with path.open("ab") as file:
@@ -68,7 +68,7 @@ def replace(path: Path, rows: Iterable[bytes]) -> None:
     # The name must not look like an event file, or TensorBoard would read it.
     draft = path.with_name(f".draft-{os.getpid()}{path.suffix}")
     try:
-        with writing(path):
+        with _writing(path):
             with draft.open("wb") as file:
                 file.writelines(rows)
                 file.flush()
@@ -93,7 +93,7 @@ def supersede(
         else:
             all_stay = False
     if not all_stay:
-        with writing(aside), aside.open("ab") as file:
+        with _writing(aside), aside.open("ab") as file:
             file.writelines(row.data for row in read(path) if not stays(row))
         replace(path, (row.data for row in read(path) if stays(row)))
     return furthest

@@ -16,13 +16,13 @@ _LONGEST_NAME = 200  # bytes; most file systems stop at 255
 
 
 def output_folder(folder: str | os.PathLike[str]) -> Path:
-    """Creates the folder now, so that a bad path fails before any training is spent."""
+    """Checks the path before any training is spent. Only the first record creates the folder."""
     if "://" in os.fspath(folder):
         raise ValueError(f"{folder!r} is a URL, but writers need a local or mounted folder.")
     path = Path(folder).expanduser().absolute()
-    if path.is_file():
-        raise NotADirectoryError(f"{path} is a file. Give a folder for the writer to put files in.")
-    path.mkdir(parents=True, exist_ok=True)
+    for part in (path, *path.parents):
+        if part.is_file():
+            raise NotADirectoryError(f"{part} is a file. Give a folder for the writer's files.")
     return path
 
 

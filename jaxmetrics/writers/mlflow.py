@@ -1,6 +1,7 @@
 """The MLflow writer."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
@@ -45,7 +46,7 @@ class Mlflow:
     ) -> None:
         self._mlflow = _require("mlflow")
         self._pillow = _require("PIL.Image")
-        self._client = self._mlflow.MlflowClient(tracking_uri)
+        self._tracking_uri = tracking_uri or self._mlflow.get_tracking_uri()
         if run is None and experiment is None and name is None:
             run = self._mlflow.active_run()  # only this thread knows it
         if run is not None and not (isinstance(run, str) or hasattr(run, "info")):
@@ -80,6 +81,11 @@ class Mlflow:
     def close(self) -> None:
         """Ends the runs that this writer started."""
         self._started.close()
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        # Connecting creates a local store, which a process that never writes must not do.
+        return self._mlflow.MlflowClient(self._tracking_uri)
 
     def _log_artifacts(self, run_id: str, entry: Entry, step: int, millis: int) -> None:
         key, kind, value, edges = entry

@@ -1,10 +1,10 @@
 """The TensorBoard writer, which needs the `tensorboard` package but not TensorFlow."""
 
-import contextlib
 import io
 import os
 import struct
 import textwrap
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,17 +35,16 @@ class TensorBoard:
 
     def __init__(self, folder: str | os.PathLike[str], *, resume_step: int | None = None) -> None:
         self._protos = _require("tensorboard.compat.proto.event_pb2")
-        self._event_files = _require("tensorboard.summary.writer.event_file_writer")
+        self._framing = _require("tensorboard.summary.writer.record_writer")
         self._pillow = _require("PIL.Image")
         self._resume_step = files.check_resume_step(resume_step)
         self._folder = output_folder(folder)
-        self._folders: dict[int | str | None, Path] = {}
-        self._writers: dict[int | str | None, Any] = {}
+        self._paths: dict[int | str | None, Path] = {}
 
     def write(self, record: Record) -> None:
         """Appends the record to its run's event file."""
-        if record.run not in self._folders:
-            self._folders[record.run] = self._resume(run_folder(self._folder, record.run))
+        if record.run not in self._paths:
+            self._paths[record.run] = self._open(run_folder(self._folder, record.run))
         event = self._protos.Event(step=int(record.step), wall_time=record.time)
         for entry in entries(record):
             for tag, chart in charts(entry):
@@ -56,24 +55,17 @@ class TensorBoard:
         if record.origin_step is not None:
             # An event has no field for this, but readers pass over one that holds only a step.
             events.insert(0, self._protos.Event(step=record.origin_step, wall_time=record.time))
-        with files.writing(self._folders[record.run]):
-            self._add(record.run, events)
+        self._append(self._paths[record.run], events)
 
     def close(self) -> None:
-        """Closes the event files."""
-        with contextlib.ExitStack() as stack:
-            while self._writers:
-                stack.callback(self._writers.popitem()[1].close)
+        """Does nothing, since no file stays open between records."""
 
-    def _add(self, run: int | str | None, events: list[Any]) -> None:
-        # A writer that fails is dead, so it is put back only on success.
-        writer = self._writers.pop(run, None) or self._event_files.EventFileWriter(
-            str(self._folders[run]), filename_suffix=_SUFFIX
-        )
+    def _append(self, path: Path, events: list[Any]) -> None:
+        # `EventFileWriter` only adds a thread to this, which can swallow a full disk's error.
+        data = io.BytesIO()
         for event in events:
-            writer.add_event(event)
-            writer.flush()
-        self._writers[run] = writer
+            self._framing.RecordWriter(data).write(event.SerializeToString())
+        files.append(path, data.getvalue())
 
     def _fields(self, chart: Chart) -> dict[str, Any]:
         if isinstance(chart, Picture):
@@ -92,14 +84,18 @@ class TensorBoard:
             }
         return {"simple_value": float(chart)}
 
-    def _resume(self, folder: Path) -> Path:
+    def _open(self, folder: Path) -> Path:
         # TensorBoard's own restart event will not do. The default loader ignores it, and the
         # Python loaders purge by each event's step, which is wrong for curves on another scale.
         if self._resume_step is not None:
             for path in sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}")):
                 aside = path.with_name(path.name.replace("tfevents", "superseded"))
                 files.supersede(path, self._rows, self._resume_step, aside)
-        return folder
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}{_SUFFIX}"
+        self._append(path, [self._protos.Event(wall_time=seconds, file_version="brain.Event:2")])
+        return path
 
     def _rows(self, path: Path) -> Iterator[files.Row]:
         origin_step = None

@@ -86,6 +86,12 @@ def test_curve_against_another_counter_has_its_own_steps(curves):
     assert curves["vs_episodes/loss"] == [(5, 0.5)]
 
 
+@pytest.mark.parametrize("name", DESTINATIONS)
+def test_writer_that_gets_no_record_creates_nothing(name, tmp_path):
+    DESTINATIONS[name][0](tmp_path / "logs").close()
+    assert not list(tmp_path.iterdir())
+
+
 def test_console_shows_the_same_cases():
     file = io.StringIO()
     write_all(writers.Console(file=file), RECORDS)

@@ -18,7 +18,6 @@ READERS = {
     "Csv": stored.csv_curves,
     "TensorBoard": stored.tensorboard_curves,
 }
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 
 @pytest.fixture(params=READERS)
@@ -122,6 +121,8 @@ def test_bad_settings_fail_at_once(name, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="is a file"):
         make(tmp_path / "file")
+    with pytest.raises(NotADirectoryError, match="file is a file"):
+        make(tmp_path / "file/run")
 
 
 KILLED = """
@@ -137,7 +138,6 @@ for step in itertools.count():
 """
 
 
-@posix_only
 def test_kill_loses_no_written_record_and_the_run_resumes(tmp_path):
     with subprocess.Popen([sys.executable, "-c", KILLED], stdout=subprocess.PIPE) as child:
         written = len(list(itertools.islice(child.stdout, 50)))
@@ -170,7 +170,6 @@ for name in ("Jsonl", "Csv", "TensorBoard"):
 """
 
 
-@posix_only
 def test_full_disk_is_a_clear_error_and_writing_goes_on_afterwards(tmp_path):
     child = subprocess.run([sys.executable, "-c", DISK_FULL], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
