@@ -1,0 +1,1 @@
+"""The parts of the mutable loggers: buffers of host values, folded by the catalogue's metrics."""

@@ -1,0 +1,147 @@
+"""`log_metrics`, against one device state that is fed everything."""
+
+import dataclasses
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmetrics as jm
+from jaxmetrics.core.keys import flatten
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Powers(jm.Metric):
+    exponent: int = 2
+
+    def init(self):
+        return jnp.float32(0)
+
+    def update(self, state, batch):
+        return state + (batch.values**self.exponent).sum()
+
+    def merge(self, a, b):
+        return a + b
+
+    def compute(self, state):
+        return state
+
+
+EMPTY = jm.Metrics(
+    {
+        "x": jm.Mean(),
+        "pair": jm.From("x", jm.Mean(shape=(2,))),
+        "summary": jm.From("x", jm.Summary()),
+        "bins": jm.From("x", jm.Histogram([0, 1])),
+        "cubes": jm.From("x", Powers(3)),
+        "last": jm.From("x", jm.Last()),
+        "values": jm.From("x", jm.Window(5, reduce=None, lifetime=False)),
+        "ema": jm.From("x", jm.Ema(0.5)),
+        "n": jm.Counter(),
+        "updates": jm.Replicated(jm.From("n", jm.Sum())),
+    }
+)
+update = jax.jit(lambda metrics, x: metrics.update({"x": x, "n": 1}))
+
+
+def assert_same(result, metrics):
+    result, expected = flatten(result), flatten(jm.summarize(metrics))
+    assert result.keys() == expected.keys()
+    for key, value in expected.items():
+        np.testing.assert_allclose(result[key], value, rtol=1e-5, atol=1e-6, err_msg=key)
+
+
+def batches(seed, count):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(count, 2, 2)).astype(np.float32)
+    values[rng.random(values.shape) < 0.4] = np.nan
+    values[2::3] = np.nan
+    return values
+
+
+def test_several_calls_between_reduces_read_as_one_interval():
+    logger, metrics, whole = jm.MetricsLogger(), EMPTY, EMPTY
+    for cycle, ticks in enumerate([1, 30, 0, 6]):
+        for tick, x in enumerate(batches(cycle, ticks)):
+            metrics, whole = update(metrics, x), update(whole, x)
+            if tick % 5 != 1 or tick == ticks - 1:
+                metrics = logger.log_metrics(metrics, key="learner")
+            if tick == 3:
+                logger.set_state(json.loads(json.dumps(logger.get_state(), allow_nan=False)))
+        result = logger.reduce()
+        counts = {name: result[name]["learner"] for name in result if name.startswith("_")}
+        assert_same(result["learner"] | counts, whole)
+        whole = whole.reset()
+    assert result.edges == {"learner/bins": (0, 1)}
+
+
+def test_workers_merge_as_devices_do_over_two_levels():
+    *loggers, middle, root = (jm.MetricsLogger() for _ in range(5))
+    states, wholes = [EMPTY] * 3, [EMPTY] * 3
+    for cycle in range(3):
+        for at, logger in enumerate(loggers):
+            for x in batches(3 * cycle + at, 2):
+                states[at] = logger.log_metrics(update(states[at], x))
+                wholes[at] = update(wholes[at], x)
+        results = pickle.loads(pickle.dumps([logger.reduce() for logger in loggers]))
+        middle.aggregate(results[:2])
+        results = [middle.reduce(), results[2]]
+        root.aggregate(results)
+        root.aggregate(results)
+        assert_same(root.reduce(), wholes[0].merge(wholes[1]).merge(wholes[2]))
+        wholes = [whole.reset() for whole in wholes]
+    assert root.peek("n") == 18
+
+
+def test_a_split_state_is_combined_only_on_request():
+    logger, empty = jm.MetricsLogger(), jm.Metrics({"x": jm.Mean(), "n": jm.Counter()})
+    step = jax.pmap(lambda m, x: m.update({"x": jm.Masked(x, x > 0), "n": 1}))
+    metrics = step(empty.split(3), jnp.array([[1.0, 1, 1], [9, 0, 0], [0, 0, 0]]))
+    for axes in ((), "seed"):
+        with pytest.raises(ValueError, match=r"leading axes \(3,\).*'device'"):
+            logger.log_metrics(metrics, axes=axes)
+    metrics = logger.log_metrics(metrics, axes="device")
+    assert logger.peek() == {"x": 3, "n": 3}
+    logger.log_metrics(step(metrics, jnp.eye(3) * 10), axes=["device"])
+    assert logger.reduce() == {"x": 6, "n": 6}
+    logger.log_metrics(empty.split(1), key="one")
+    assert logger.peek("one/n") == 0
+
+
+def test_the_returned_state_may_be_donated():
+    logger, metrics = jm.MetricsLogger(), jm.Metrics({"n": jm.Counter(), "w": jm.Window(2)})
+    step = jax.jit(lambda m: m.update({"n": 1, "w": 1.0}), donate_argnums=0)
+    for _ in range(3):
+        metrics = logger.log_metrics(step(metrics))
+    step(metrics)
+    assert logger.reduce() == {"n": 3, "w": 1}
+
+
+def test_a_worker_that_goes_missing_from_a_lifetime_key_is_announced():
+    root, workers = jm.MetricsLogger(), [jm.MetricsLogger(), jm.MetricsLogger()]
+    for worker in workers:
+        worker.log_metrics(jm.Metrics({"n": jm.Counter()}).update({"n": 30}))
+    root.aggregate([worker.reduce() for worker in workers])
+    assert root.peek("n") == 60
+    with pytest.warns(UserWarning, match=r"\['n'\] no longer include"):
+        root.aggregate([workers[0].reduce()])
+
+
+def test_clashes_are_refused():
+    logger, metrics = jm.MetricsLogger(), jm.Metrics({"x": jm.Mean()}).update({"x": 1.0})
+    logger.log_metrics(metrics)
+    logger.log_value("host", 2.0)
+    with pytest.raises(ValueError, match=r"'x' is .*Mean.*takes no values"):
+        logger.log_value("x", 5.0)
+    with pytest.raises(ValueError, match=r"'x' is .*Mean.* and .*Sum"):
+        logger.log_metrics(jm.Metrics({"x": jm.Sum()}))
+    with pytest.raises(ValueError, match="'host' is ema"):
+        logger.log_metrics(jm.Metrics({"host": jm.Ema(), "new": jm.Sum()}))
+    with pytest.raises(TypeError, match="being traced"):
+        jax.jit(logger.log_metrics)(metrics)
+    with pytest.raises(TypeError, match="Expected a Metrics"):
+        logger.log_metrics({"x": 1.0})
+    assert logger.reduce() == {"x": 1, "host": 2}
