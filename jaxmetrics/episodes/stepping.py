@@ -109,13 +109,13 @@ def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress,
         finished["short"] = Masked(ended & (length < settings.min_length), ended)
 
     continues = live & ~ended
-    kept = jax.tree.map(
+    length, running, carried = jax.tree.map(
         lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
         (length, running, carried),
     )
     awaiting = None if progress.awaiting_dummy is None else ended
     count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
-    return Progress(*kept, awaiting, count), keys.nest(finished)
+    return Progress(length, running, carried, awaiting, count), keys.nest(finished)
 
 
 def _discount_weights(

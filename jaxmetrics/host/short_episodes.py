@@ -19,8 +19,7 @@ def warn_short_episodes(record: Record) -> None:
     results = record.flat()
     where = f"step {record.step}" + ("" if record.run is None else f" of run {record.run}")
     for key in results:
-        parts = key.split("/")
-        if parts[-2:] == [SHORT_EPISODES, "length"] and not {NONFINITE, DROPPED} & set(parts):
+        if key.split("/")[-2:] == [SHORT_EPISODES, "length"] and not key.startswith("_"):
             for message in _messages(results, key):
                 logging.getLogger("jaxmetrics").warning("By %s, %s", where, message)
 
@@ -32,7 +31,7 @@ def _messages(results: dict[str, Any], length_key: str) -> list[str]:
     for key in results:
         if key.startswith(parent):
             # A skipped value takes no slot, so the others can no longer be matched to episodes.
-            if _count(results, NONFINITE, key):
+            if f"{NONFINITE}/{key}" in results:
                 texts = ["? (not always finite)"] * len(lengths)
             else:
                 texts = [f"{value:.7g}" for value in _series(results, key)]
@@ -42,7 +41,7 @@ def _messages(results: dict[str, Any], length_key: str) -> list[str]:
         parameters = ", ".join(map("{}={}".format, columns, row))
         steps = f"{length:.0f} step" + "s" * int(length != 1)
         messages.append(f"an episode ended after only {steps}" + f": {parameters}" * bool(row))
-    if dropped := _count(results, DROPPED, length_key):
+    if dropped := results.get(f"{DROPPED}/{length_key}"):
         messages.append(f"{dropped} more ended too soon. To see them, enlarge {length_key!r}.")
     return messages
 
@@ -55,10 +54,3 @@ def _series(results: dict[str, Any], key: str) -> np.ndarray:
             f"{values.shape}. Log short_episodes(...) as Window(10, reduce=None, lifetime=False)."
         )
     return values[~np.isnan(values)]
-
-
-def _count(results: dict[str, Any], kind: str, key: str) -> int:
-    """The key's count under `_nonfinite` or `_dropped`, on whichever side of a prefix that is."""
-    parts = key.split("/")
-    spellings = ("/".join([*parts[:at], kind, *parts[at:]]) for at in range(len(parts)))
-    return sum(int(results.get(spelling, 0)) for spelling in spellings)
