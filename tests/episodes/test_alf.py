@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxmetrics as jm
-from jaxmetrics.core.keys import flatten
+from jaxmetrics.core.keys import flatten, nest
 from tests.episodes.oracle import clip
 from tests.episodes.reference import each_case
 
@@ -57,7 +57,9 @@ def readings(case, config):
         fields,
     )
     window = jm.Window(case["config"]["buffer_size"], reduce=tuple(REDUCTIONS.values()), ddof=1)
-    metrics = jm.Metrics({"it": episodes.metrics(window)[key]})
+    declared = flatten(episodes.metrics(window))
+    names = [name for name in declared if name.split("/")[0] == key]
+    states = {name: jm.Metrics({"it": declared[name]}) for name in names}  # alike, to compile once
 
     for row, step_type in enumerate(inputs["step_type"]):
         episodes, finished = episodes.step(
@@ -67,11 +69,13 @@ def readings(case, config):
             discount=inputs["discount"][row],
             info={name: values[row] for name, values in info.items()},
         )
-        metrics = metrics.update({"it": finished[key]})
+        values = flatten(finished)
+        states = {name: state.update({"it": values[name]}) for name, state in states.items()}
         if row + 1 in case["config"]["checkpoints"]:
-            yield row + 1, in_alf_layout(jm.summarize(metrics)["it"])
+            results = {name: jm.summarize(state)["it"] for name, state in states.items()}
+            yield row + 1, in_alf_layout(nest(results)[key])
         if row + 1 == case["config"].get("reset_after_steps"):
-            metrics = metrics.reset(lifetime=True)
+            states = {name: state.reset(lifetime=True) for name, state in states.items()}
 
 
 def in_alf_layout(results):

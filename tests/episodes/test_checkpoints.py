@@ -49,17 +49,17 @@ each_library = pytest.mark.parametrize("save", [save_with_flax, save_with_orbax]
 
 @each_library
 def test_resuming_mid_episode_on_another_device_count(save, tmp_path):
-    # The second half of one stream, then all of another: both of one length, to share a compile.
-    before, after = oracle.stream(0, FULL), oracle.stream(1, FULL)
+    # No episode ends early in the first stream, so that the limit is not reached before saving.
+    before, after = oracle.stream(0, SMALL), oracle.stream(1, SMALL)
     before["done"][: TICKS // 2] = before["truncated"][: TICKS // 2] = False
     whole = jax.tree.map(lambda *halves: np.concatenate(halves), before, after)
 
-    episodes, _ = jm.Episodes(ENVS, **FULL).rollout(**before)
+    episodes, _ = jm.Episodes(ENVS, **SMALL).rollout(**before)
     restore = save(on_devices(2, episodes), tmp_path / "saved")
-    restored = on_devices(4, restore(on_devices(4, jm.Episodes(ENVS, **FULL))))
+    restored = on_devices(4, restore(on_devices(4, jm.Episodes(ENVS, **SMALL))))
     _, finished = restored.rollout(**after)
 
-    expected = part(oracle.expected(FULL, whole), slice(TICKS, None))
+    expected = part(oracle.expected(SMALL, whole), slice(TICKS, None))
     assert np.any(expected["length"] > np.arange(1, TICKS + 1)[:, None])
     assert_close(dense(finished), expected)
 

@@ -90,7 +90,7 @@ def play(case):
 def numbers(results):
     """Without NaN, which writers leave out, and without the name of CoRL's enum."""
     flat = {key.replace("DoneStatusCodes.", ""): float(x) for key, x in flatten(results).items()}
-    return {key: x for key, x in flat.items() if not np.isnan(x) and "_nonfinite" not in key}
+    return {key: x for key, x in flat.items() if not np.isnan(x)}
 
 
 @each_case("corl", lambda case: "episodes" in case["inputs"])
@@ -107,20 +107,19 @@ def test_callbacks(case, caplog):
         caplog.clear()
         jm.warn_short_episodes(jm.Record(at, jm.summarize(short)))
         actual["episodes"][at] = flat
-        endings.append(ending)
+        endings.append(flatten(ending))
         shorts.append(bool(caplog.messages))
 
     target = case["target"]
     wanted = {"episodes": dict(enumerate(each["custom_metrics"] for each in target["episodes"]))}
     if "rllib_summary" in target:
-        metrics = jm.Metrics(dict.fromkeys(flatten(endings[0]), jm.Summary()))
-        for ending in endings:
-            metrics = metrics.update(ending)
-        actual["summary"] = {
-            "_".join(key.rsplit("/", 1)): value
-            for key, value in flatten(jm.summarize(metrics)).items()
-            if key.endswith(("/mean", "/min", "/max"))
-        }
+        actual["summary"] = {}
+        for key in endings[0]:  # a state for each key, so that all share one compiled update
+            metrics = jm.Metrics({"it": jm.Summary()})
+            for ending in endings:
+                metrics = metrics.update({"it": ending[key]})
+            summary = jm.summarize(metrics)["it"]
+            actual["summary"] |= {f"{key}_{how}": summary[how] for how in ("mean", "min", "max")}
         wanted["summary"] = target["rllib_summary"]
 
     wanted = numbers(wanted) | DIFFERENCES.get(case["name"], {})
