@@ -1,6 +1,6 @@
 """Exact, mergeable training metrics that live inside jitted JAX steps."""
 
-from jaxmetrics import writers
+from jaxmetrics import episodes, testing, writers
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
@@ -8,9 +8,13 @@ from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.core.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
+from jaxmetrics.host.checkpoints import load, save
+from jaxmetrics.host.metrics_logger import MetricsLogger
 from jaxmetrics.host.plot import plot_runs
+from jaxmetrics.host.reporting.reporter import Reporter
 from jaxmetrics.host.results import summarize
 from jaxmetrics.host.runs import read_run
+from jaxmetrics.host.short_episodes import warn_short_episodes
 from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
@@ -36,18 +40,25 @@ __all__ = [
     "Mean",
     "Metric",
     "Metrics",
+    "MetricsLogger",
     "Min",
     "Quantiles",
     "Ratio",
     "Record",
     "Replicated",
+    "Reporter",
     "Sum",
     "Summary",
     "Weighted",
     "Window",
     "Writer",
+    "episodes",
+    "load",
     "plot_runs",
     "read_run",
+    "save",
     "summarize",
+    "testing",
+    "warn_short_episodes",
     "writers",
 ]

@@ -1,5 +1,6 @@
 """Leading axes, and what JAX's device and sharding types demand of them."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +16,28 @@ def vmap_over(function: Callable[..., Any], rank: int, in_axes: Any = 0) -> Call
     for _ in range(rank):
         function = jax.vmap(function, in_axes)
     return function
+
+
+def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit`, tracing on the mesh of the arguments if the caller has set none.
+
+    Outside their mesh, JAX cannot mix arrays that have Explicit axes with new constants.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def on_mesh(*arguments: Any) -> Any:
+            traced = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
+            meshes = [jax.typeof(array).sharding.mesh for array in traced]
+            explicit = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+            if explicit is None or not jax.sharding.get_abstract_mesh().empty:
+                return function(*arguments)
+            with jax.sharding.use_abstract_mesh(explicit):
+                return function(*arguments)
+
+        return jax.jit(on_mesh, static_argnums=static_argnums)
+
+    return decorate
 
 
 def varying_like(tree: Tree, sources: Any) -> Tree:

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from jaxmetrics.core import kernels
-from jaxmetrics.core.axes import vmap_over
 from jaxmetrics.core.batch import Feed
 from jaxmetrics.core.layout import Layout
 from jaxmetrics.core.packing import WORDS, Arrays
@@ -62,14 +60,9 @@ class Group:
         """The group with its rows moved to where `layout` has them, and new keys empty."""
         if layout is self.layout:
             return self
-        blank = kernels.empty(self.recipe, 1)
         rows = np.array([self.layout.rows.get(key, self.layout.size) for key in layout.rows], "i4")
-
-        def move(arrays: Arrays) -> Arrays:
-            padded = jax.tree.map(lambda *parts: jnp.concatenate(parts), arrays, blank)
-            return kernels.take_rows(padded, rows)
-
-        group = Group(vmap_over(move, len(self.batch_shape))(self.arrays), layout)
+        arrays = kernels.rearrange(self.recipe, len(self.batch_shape), self.arrays, rows)
+        group = Group(arrays, layout)
         return group._continuing(self._run)
 
     def fed(self, feeds: dict[str, Feed], timed: bool) -> "Group":

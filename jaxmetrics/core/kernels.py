@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmetrics.core.axes import in_place_of, unsharded, varying_like, vmap_over
+from jaxmetrics.core.axes import compiled, in_place_of, unsharded, varying_like, vmap_over
 from jaxmetrics.core.batch import Feed, spread, stack
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.packing import WORDS, Arrays
@@ -17,19 +17,34 @@ def _row_rank(arrays: Arrays) -> int:
     return arrays[WORDS].ndim - 1
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
 def empty(recipe: Recipe, keys: int) -> Arrays:
     rows = (keys, *recipe.metric.shape)
     return jax.tree.map(lambda array: jax.lax.broadcast(array, rows), recipe.empty())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(0, 1, 2)
 def empty_beside(recipe: Recipe, keys: int, leading: int, neighbour: Array) -> Arrays:
     """Empty rows with the leading axes, sharding and device type of another group's array."""
-    return vmap_over(lambda part: varying_like(empty(recipe, keys), part), leading)(neighbour)
+
+    def beside(part: Array) -> Arrays:
+        rows, word = empty(recipe, keys), part.reshape(-1)[0]
+        return in_place_of(rows, jax.tree.map(lambda array: word.astype(array.dtype), rows))
+
+    return vmap_over(beside, leading)(neighbour)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
+def rearrange(recipe: Recipe, leading: int, arrays: Arrays, rows: Array) -> Arrays:
+    """The given rows, where the index past the last one gives an empty row."""
+
+    def move(part: Arrays) -> Arrays:
+        return take_rows(jax.tree.map(lambda *x: jnp.concatenate(x), part, empty(recipe, 1)), rows)
+
+    return vmap_over(move, leading)(arrays)
+
+
+@compiled(0, 1)
 def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
     """Feeds each key of a state with no leading axes."""
     kept = recipe.metric.shape
@@ -43,17 +58,17 @@ def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) 
     return jax.vmap(advance_key)(arrays, jax.lax.stop_gradient(stacked))
 
 
-@jax.jit
+@compiled()
 def take_rows(arrays: Arrays, rows: Array) -> Arrays:
     return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), arrays)
 
 
-@jax.jit
+@compiled()
 def put_rows(arrays: Arrays, rows: Array, new: Arrays) -> Arrays:
     return jax.tree.map(lambda a, b: a.at[rows].set(b, mode="promise_in_bounds"), arrays, new)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
 def reset(recipe: Recipe, lifetime: bool, arrays: Arrays) -> Arrays:
     def reset_row(row: Arrays) -> Arrays:
         return in_place_of(recipe.reset(row, lifetime), row)
@@ -61,19 +76,19 @@ def reset(recipe: Recipe, lifetime: bool, arrays: Arrays) -> Arrays:
     return vmap_over(reset_row, _row_rank(arrays))(arrays)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0)
 def merge(recipe: Recipe, first: Arrays, second: Arrays) -> Arrays:
     return vmap_over(recipe.merge, _row_rank(first))(first, second)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
 def split(recipe: Recipe, n: int, arrays: Arrays) -> Arrays:
     rank = _row_rank(arrays)
     parts = vmap_over(functools.partial(recipe.split, n=n), rank)(arrays)
     return jax.tree.map(lambda array: jnp.moveaxis(array, rank, 0), parts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
 def combine(recipe: Recipe, axis: int, arrays: Arrays) -> Arrays:
     """Merges an axis away, from first to last."""
     parts = jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), unsharded(arrays))
@@ -82,6 +97,6 @@ def combine(recipe: Recipe, axis: int, arrays: Arrays) -> Arrays:
     return jax.lax.scan(lambda merged, part: (merge(recipe, merged, part), None), first, rest)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0)
 def read(recipe: Recipe, arrays: Arrays) -> Reading:
     return vmap_over(recipe.read, _row_rank(arrays))(unsharded(arrays))

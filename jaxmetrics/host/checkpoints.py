@@ -3,8 +3,6 @@
 import json
 import os
 import warnings
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +86,7 @@ def _members(metrics: Metrics) -> dict[str, np.ndarray]:
         "float": float_dtype().name,
         "batch_shape": metrics.batch_shape,
         "keys": stored,
+        "arrays": list(members),
     }
     return {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
 
@@ -116,20 +115,21 @@ def _write_atomically(path: Path, members: dict[str, Any]) -> None:
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with path.open("rb") as file:
         try:
-            members = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            manifest = json.loads(members[_MANIFEST].tobytes())
-            version = {manifest["format"]: manifest["version"]}[_FORMAT]
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError) as error:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            manifest = json.loads(archive[_MANIFEST].tobytes())
+            if manifest["format"] != _FORMAT:
+                raise ValueError(f"its format is {manifest['format']!r}")
+            if (version := manifest["version"]) == _VERSION:
+                return manifest, {name: archive[name] for name in manifest["arrays"]}
+        except Exception as error:  # zipfile, zlib, NumPy and json each raise their own
             raise ValueError(
                 f"{path} is not a whole jaxmetrics checkpoint: it is cut short, damaged or from "
                 f"another program ({error!r:.100}). Pass a file that jaxmetrics.save wrote."
             ) from error
-    if version != _VERSION:
-        raise ValueError(
-            f"{path} has checkpoint format {version}, but this release reads format {_VERSION}. "
-            "Upgrade jaxmetrics."
-        )
-    return manifest, members
+    raise ValueError(
+        f"{path} has checkpoint format {version}, but this release reads format {_VERSION}. "
+        "Upgrade jaxmetrics."
+    )
 
 
 def _restored(

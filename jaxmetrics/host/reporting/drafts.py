@@ -98,7 +98,7 @@ def frozen(results: Any, kinds: Mapping[str, Kind] | None = None) -> HostResults
     keys.check_no_parents(values)
     if "" in values:
         raise TypeError(
-            f"Expected a dict of results, but got {results!r:.80}. For Metrics, use Reporter.report."
+            f"Expected a dict, but got {results!r:.80}. Pass Metrics to Reporter.report."
         )
     kinds = keys.flatten(kinds or {})
     for key, kind in kinds.items():
