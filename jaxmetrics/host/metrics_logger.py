@@ -206,7 +206,8 @@ class MetricsLogger:
             found = found.get(part, _REQUIRED) if isinstance(found, dict) else _REQUIRED
         if found is _REQUIRED:
             if default is _REQUIRED:
-                raise KeyError(f"Unknown key {name!r}. {keys.suggestion(name, flat)}")
+                hint = keys.suggestion(name, {*flat, *self._book.tracks})
+                raise KeyError(f"Unknown key {name!r}. {hint}")
             return default
         if throughput:
             raise ValueError(f"Key {name!r} has no throughput. Log a sum with_throughput=True.")
@@ -276,7 +277,9 @@ class MetricsLogger:
         with contextlib.suppress(ValueError):  # percentiles may be an array
             if not options or options == track.options:
                 return track.settings
-        if track.settings.recipe is None and (asked := parse(name, options)) != track.settings:
+        asked = parse(name, options)
+        gains_throughput = asked.throughput and not track.settings.throughput
+        if track.settings.recipe is None and (asked != track.settings or gains_throughput):
             warnings.warn(
                 f"Key {name!r} stays {track.settings}, as its first call said, and does not become "
                 f"{asked}. Use another key, or delete this one first.",

@@ -8,7 +8,7 @@ from typing import NamedTuple, final
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core.batch import Batch, flattened
+from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, namespace
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.metric import Metric
@@ -81,5 +81,6 @@ class Ema(Metric):
     ) -> Average:
         """`keep` times the old sums, plus the observations weighed by `gain`."""
         old = Quotient(*(total.decayed(keep, lose) for total in state.sums))
-        new = Quotient.of(flattened(Batch(batch.values, batch.valid, batch.weights * gain)))
+        weights = batch.weights * gain
+        new = Quotient.of(Batch(*(x.reshape(-1) for x in (batch.values, batch.valid, weights))))
         return Average(old.plus(new), state.started | batch.valid.any())

@@ -175,6 +175,8 @@ def test_the_first_call_fixes_the_settings(logger, recwarn):
     with pytest.warns(UserWarning, match="'x' stays sum") as caught:
         logger.log_value("x", 4, reduce="max")
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="with_throughput=True"):
+        logger.log_value("x", 0, reduce="sum", with_throughput=True)
     assert logger.reduce() == {"x": 10, "p": {"25": 3, "75": 3}}
 
 
@@ -187,6 +189,8 @@ def test_keys_peek_delete_and_reset(logger):
     assert logger.peek(("lag", 50)) == 1
     assert all(key in logger for key in ("env", ("env", 0), "lag/50"))
     assert not any(key in logger for key in ("en", "env/time/x"))
+    logger.log_value("n", math.nan, reduce="sum", with_throughput=True)
+    assert (logger.peek("_nonfinite/n"), logger.peek("n_throughput")) == (1, 0)
     assert logger.peek("none", default=None) is None
     with pytest.raises(KeyError, match="Did you mean 'env/time'"):
         logger.peek("env/tim")

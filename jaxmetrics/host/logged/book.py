@@ -99,13 +99,15 @@ class Book:
             track.fold()
         self.rates.settle_blocks(self.tracks)
 
-    def read(self, key: str | None = None) -> HostResults:
+    def read(self, key: str = "") -> HostResults:
         """All results, or at least those that are at, above or under a key."""
         tracks: Iterable[Track] = self.tracks.values()
-        if key in self.tracks:
-            tracks = [self.tracks[key]]
-        elif key in self._parents:
+        if key in self._parents:
             tracks = [self.tracks[each] for each in self.under(key)]
+        elif key and not key.startswith("_"):
+            above = self._names & {key, *_parents_of([key])}
+            if above <= self.tracks.keys():  # or else it is a throughput
+                tracks = [self.tracks[each] for each in above]
         self.settle(tracks)
         return self._results(tracks, None)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.batch import Batch, weighted_sum
 from jaxmetrics.core.exact import Total
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.core.results import HostResults
@@ -91,19 +91,24 @@ class Reducer(abc.ABC):
 
 
 def _batch(values: np.ndarray) -> Batch:
-    return Batch(values, np.ones(values.shape, bool), np.ones(values.shape), False)
+    return Batch(values, *_all_valid(values.size), False)
+
+
+@functools.lru_cache(maxsize=64)
+def _all_valid(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The flags and weights of a batch, as views that take no memory."""
+    return np.broadcast_to(True, size), np.broadcast_to(1.0, size)
 
 
 def _words(*totals: Total) -> tuple[float, ...]:
-    return tuple(float(word) for total in totals for word in (total.high, total.low))
+    return tuple([float(word) for total in totals for word in (total.high, total.low)])
 
 
 def _quotient(part: Part) -> Quotient:
     return Quotient(Total(*part[:2]), Total(*part[2:4]))
 
 
-_ZERO = Total(0.0, 0.0)
-_NO_QUOTIENT = Quotient(_ZERO, _ZERO)
+_NO_QUOTIENT = _quotient((0.0,) * 4)
 
 
 class Sums(Reducer):
@@ -122,7 +127,7 @@ class Sums(Reducer):
         return part[0] if len(part) == 1 else part[0] + Total(*part[1:]).rounded()
 
     def summed(self, new: Observations, held: Part) -> Part:
-        return 0, *_words(_SUM.update(_ZERO, _batch(new.values)))
+        return 0, *_words(weighted_sum(_batch(new.values)))
 
     def _then(self, earlier: Part, later: Part) -> Part:
         floats = earlier[1:] or later[1:]
@@ -159,7 +164,7 @@ class Means(Reducer):
         return mean if math.isinf(mean) else min(max(mean, part[4]), part[5])
 
     def summed(self, new: Observations, held: Part) -> Part:
-        sums = _MEAN.update(_NO_QUOTIENT, _batch(new.values))
+        sums = Quotient.of(_batch(new.values))
         return *_words(*sums), float(new.values.min()), float(new.values.max())
 
     def _then(self, earlier: Part, later: Part) -> Part:
@@ -207,7 +212,7 @@ class Ratios(Reducer):
         except (TypeError, OverflowError):
             pairs = np.concatenate([_paired(*map(as_float64, entry)) for entry in entries])
         finite = np.isfinite(pairs).all(axis=1)
-        sums = (_SUM.update(_ZERO, _batch(side)) for side in pairs[finite].T)
+        sums = (weighted_sum(_batch(side)) for side in pairs[finite].T)
         return _words(*sums), int(np.count_nonzero(~finite))
 
     def value(self, part: Part) -> float:

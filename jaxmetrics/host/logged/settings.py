@@ -59,6 +59,7 @@ class Settings:
         shown = {name: getattr(self, name) for name in ("window", "ema_coeff", "percentiles")}
         shown = {name: value for name, value in shown.items() if value}
         listed = [f"{name}={value}" for name, value in shown.items()]
+        listed += ["with_throughput=True"] if self.throughput else []
         return f"{self.statistic} ({', '.join([*listed, f'clear_on_reduce={self.clear}'])})"
 
 

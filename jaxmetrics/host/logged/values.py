@@ -150,7 +150,7 @@ def observe(entries: list[Entry]) -> Observations:
 
 def integer_total(entries: list[Any]) -> int | None:
     """The exact sum of the finite entries, if they are all integers."""
-    if set(map(type, entries)) == {int}:
+    if type(entries[0]) is int and set(map(type, entries)) == {int}:
         return sum(entries)
     total = 0
     for entry in entries:
