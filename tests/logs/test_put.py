@@ -1,0 +1,168 @@
+import math
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmetrics as jm
+from jaxmetrics import logs
+from jaxmetrics.core.keys import flatten
+
+
+def test_metrics_read_as_on_the_device(log):
+    of_x = {
+        "mean": jm.Mean(),
+        "min": jm.Min(lifetime=True),
+        "last": jm.Last(),
+        "ema": jm.Ema(0.1),
+        "window": jm.Window(7),
+        "values": jm.Window(7, reduce=None, lifetime=False),
+        "bins": jm.Histogram([-1, 0, 1]),
+        "pair": jm.Max(shape=(2,)),
+    }
+    declaration = {
+        "a": {key: jm.From("x", metric) for key, metric in of_x.items()}
+        | {"ratio": jm.Ratio("x", "n", transform=abs), "n": jm.Replicated(jm.Counter())}
+    }
+    log.add_metrics(declaration)
+    metrics, rng = jm.Metrics(declaration), np.random.default_rng(0)
+    update = jax.jit(jm.Metrics.update)
+    for _ in range(2):
+        for _ in range(50):
+            x = np.where(rng.random((3, 2)) < 0.1, np.inf, rng.normal(size=(3, 2)))
+            values = {"x": jm.Masked(x, rng.random((3, 1)) < 0.8), "n": rng.integers(5, size=3)}
+            metrics = update(metrics, {"a": values})
+            log.put(a=values)
+        summary, expected = flatten(log.summarize()), flatten(jm.summarize(metrics))
+        assert summary.keys() == expected.keys()
+        for key, value in expected.items():
+            np.testing.assert_allclose(summary[key], value, rtol=1e-5, atol=1e-6, err_msg=key)
+        log.reset()
+        metrics = metrics.reset()
+
+
+def test_values_of_any_length_share_a_block(log):
+    log.add_metrics({"x": jm.Histogram([0, 2, 4]), "cell": jm.Heatmap((2, 2))})
+    for x in (1, [math.nan, 3, math.inf], [], jnp.ones(2)):
+        log.put(x=x, cell=[1, 0])
+    summary = log.summarize()
+    assert (summary["x"].tolist(), summary["_nonfinite"]) == ([0, 3, 1, 0], {"x": 2})
+    assert summary["cell"].tolist() == [[0, 0], [4, 0]]
+
+
+def test_episodes_of_several_environments_span_blocks_and_resets(log):
+    log.add_metrics({"returns": logs.Episodic("r", "d", over=jm.Window(9999, reduce=None))})
+    rng, running, expected = np.random.default_rng(1), [0.0] * 3, []
+    for step in range(5000):
+        reward, done = rng.normal(size=3), rng.random(3) < [0.3, 0.02, 0.001]
+        log.put(r=reward, d=done)
+        for env in range(3):
+            running[env] += reward[env]
+            if done[env]:
+                expected.append(running[env])
+                running[env] = 0.0
+        if step == 300:
+            log.reset()
+    np.testing.assert_allclose(log.summarize()["returns"], expected, rtol=1e-12)
+
+
+def test_an_episode_skips_nonfinite_rewards(log):
+    log.add_metrics({"return": logs.Episodic("r", "d")})
+    for reward, done in [(1, 0), (math.nan, 0), (2, 1), (math.inf, 1)]:
+        log.put(r=reward, d=done)
+    assert log.summarize() == {"return": 3, "_nonfinite": {"return": 2}}
+
+
+def test_the_output_of_episodes_can_be_put(log):
+    episodes = jm.Episodes(1, autoreset="next_step")
+    log.add_metrics({"episode": episodes.metrics()})
+    for reward, done in zip([1, 2, 0, 3, 4], [0, 1, 0, 0, 1], strict=True):
+        episodes, finished = episodes.step(np.array([reward]), np.array([done]))
+        log.put(episode=finished)
+    summary = log.summarize()["episode"]
+    assert [summary[key] for key in ("return", "length", "count", "steps")] == [5, 2, 2, 4]
+
+
+def test_smoothing_steps_once_for_each_summary_with_data(log):
+    log.add_metrics({"x": logs.Smoothed(jm.Mean(), 0.25)})
+    log.put(x=[2, 6, math.nan])
+    assert log.summarize() == log.summarize() == {"x": 4, "_nonfinite": {"x": 1}}
+    log.reset()
+    log.put(x=8)
+    assert log.summarize() == log.summarize() == {"x": 5}
+
+
+def test_a_refused_put_changes_nothing(log):
+    log.add_metrics(
+        {
+            "x": jm.Sum(),
+            "n": jm.Counter(),
+            "pair": jm.Mean(shape=(2,)),
+            "ratio": jm.Ratio("top", "bottom"),
+            "return": logs.Episodic("r", "d"),
+        }
+    )
+    log.put(x=0.1, n=2**70)
+    for values, error, message in [
+        ({"n": 0.5}, TypeError, "'n' is a Counter"),
+        ({"n": "one"}, TypeError, "'n' takes a real number"),
+        ({"pair": np.ones(3)}, ValueError, r"'pair' has shape \(3,\)"),
+        ({"top": 1}, KeyError, "'bottom' was not given"),
+        ({"r": np.ones(2), "d": True}, ValueError, "each environment"),
+    ]:
+        with pytest.raises(error, match=message):
+            log.put(x=1.0, **values)
+    with pytest.raises(TypeError, match="'x' got a tracer"):
+        jax.jit(lambda x: log.put(x=x))(1.0)
+    with pytest.warns(UserWarning, match="'pairs'.*Did you mean 'pair'") as caught:
+        log.put(pairs=1)
+    assert caught[0].filename == __file__
+    assert log.summarize() == {"x": 0.1, "n": 2**70}
+
+
+@pytest.mark.parametrize(
+    ("declaration", "message"),
+    [
+        (jm.Mean(), "by key"),
+        ({"x": jm.Mean}, "Call the class"),
+        ({"step": jm.Counter()}, "step of trace"),
+        ({"_x": jm.Mean()}, "starts with"),
+        ({"x": jm.Mean(), "x/y": jm.Mean()}, "parent"),
+        ({"x": logs.Smoothed(jm.Sum(lifetime=True), 0.5)}, "lifetime=False"),
+        ({"x": logs.Smoothed(jm.Mean(), 2)}, "at most 1"),
+        ({"x": logs.Episodic("r", "d", over=jm.Counter())}, "plain floats"),
+    ],
+)
+def test_bad_declarations(log, declaration, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        log.add_metrics(declaration)
+    with pytest.raises(KeyError, match="add_metrics"):
+        log.put(x=1)
+
+
+def test_memory_stays_flat_over_a_million_values(log):
+    log.add_metrics(
+        {
+            "a": jm.Mean(),
+            "b": jm.Window(10, reduce=None),
+            "c": jm.Ema(),
+            "rate": logs.Rate("d"),
+            "ratio": jm.Ratio("e", "f"),
+            "return": logs.Episodic("g", "h"),
+            "i": jm.Histogram([0, 1]),
+        }
+    )
+    blocks = []
+    for _ in range(10):
+        for _ in range(2048):
+            log.put(i=0.5)
+        for step in range(12_500):
+            x = step + 0.5
+            log.put(a=x, b=x, c=x, d=1, e=x, f=2, g=1.0, h=step % 100 == 99)
+        blocks.append(sys.getallocatedblocks())
+    assert max(blocks) - blocks[0] < 15_000
+    summary = log.summarize()
+    assert (summary["a"], summary["ratio"], summary["return"]) == (6250, 3125, 100)
+    assert summary["i"].tolist() == [0, 20_480, 0]
