@@ -51,14 +51,15 @@ def plot_runs(
     """
     figures = require("matplotlib.figure", install="matplotlib", purpose="Plotting")
     loaded = load_runs(runs)
-    chosen = _choose({key for seeds in loaded.values() for seed in seeds for key in seed}, keys)
+    known = {key for seeds in loaded.values() for seed in seeds for key in seed}
+    chosen = _choose(known, keys)
     columns = len(chosen) if len(chosen) <= 3 else min(4, math.ceil(math.sqrt(len(chosen))))
     rows = math.ceil(len(chosen) / columns)
     width, height = _PANEL_INCHES
     size = max(6.0, columns * width), rows * height + 0.25 * (1 + len(loaded))
     figure = figures.Figure(figsize=size, dpi=120, layout="constrained")
     for number, key in enumerate(chosen, 1):
-        _panel(figure.add_subplot(rows, columns, number), key, loaded)
+        _panel(figure.add_subplot(rows, columns, number), key, loaded, _counter(key, known))
     _legend(figure, loaded)
     if out is not None:
         path = Path(out).expanduser()
@@ -92,10 +93,20 @@ def _is_drawn_by_default(key: str, known: set[str]) -> bool:
     # Skipped values are noted in their metric's panel. One that was never finite has no panel.
     if is_selected(key, NONFINITE):
         return not any(is_selected(other, key.partition("/")[2]) for other in known)
-    return not key.startswith("vs_")
+    return _counter(key, known) is None
 
 
-def _panel(axes: "Axes", key: str, runs: dict[str, list[Curves]]) -> None:
+def _counter(key: str, known: set[str]) -> str | None:
+    """The x axis of a copy made by `against=`. A key such as `vs_random/wins` is no such copy."""
+    parts = key.removeprefix("vs_").split("/") if key.startswith("vs_") else []
+    for cut in range(1, len(parts)):
+        counter, original = join(*parts[:cut]), join(*parts[cut:])
+        if original in known and any(f"/{other}".endswith(f"/{counter}") for other in known):
+            return counter
+    return None
+
+
+def _panel(axes: "Axes", key: str, runs: dict[str, list[Curves]], counter: str | None) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     notes = []
@@ -111,7 +122,7 @@ def _panel(axes: "Axes", key: str, runs: dict[str, list[Curves]]) -> None:
     axes.text(
         0.02, 0.02, "\n".join(notes), transform=axes.transAxes, color="darkred", size=8, **_LITERAL
     )
-    axes.set_xlabel("counter in the title" if key.startswith("vs_") else "step")
+    axes.set_xlabel(counter or "step", **_LITERAL)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 def entries(record: Record) -> Iterator[Entry]:
     """The results of a record, without those that hold no data."""
     for key, value in record.flat().items():
-        kind = record.kinds.get(key) or infer_kind(value)
+        kind = record.kinds[key]
         if kind == "histogram" and (array := _as_array(value)) is not None:
             yield from _histogram(record, key, array)
         elif (entry := _entry(key, kind, value)) and _has_data(entry.value):

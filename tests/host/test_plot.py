@@ -96,11 +96,13 @@ def test_runs_side_by_side_keep_apart(tmp_path):
 
 
 def test_choice_of_keys(tmp_path):
-    write_all(Jsonl(tmp_path), [every_kind(), Record(1, {"vs_n/loss": 1}, origin_step=10)])
+    copy = Record(1, {"vs_episode/count/loss": 1}, origin_step=10)
+    write_all(Jsonl(tmp_path), [every_kind(), copy, Record(20, {"vs_random/loss": 1})])
     by_default = ["episode/count", "größe", "loss", "peak", "per_agent/0", "per_agent/2", "solved"]
-    assert titles(plot_runs(tmp_path)) == by_default
-    chosen = plot_runs(tmp_path, keys=["vs_n", ("per_agent", 2), "episode"])
-    assert titles(chosen) == ["vs_n/loss", "per_agent/2", "episode/count"]
+    assert titles(plot_runs(tmp_path)) == [*by_default, "vs_random/loss"]
+    chosen = plot_runs(tmp_path, keys=["vs_episode", ("per_agent", 2), "episode"])
+    assert titles(chosen) == ["vs_episode/count/loss", "per_agent/2", "episode/count"]
+    assert [axes.get_xlabel() for axes in chosen.axes] == ["episode/count", "step", "step"]
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
         plot_runs(tmp_path, keys="los")
 

@@ -1,0 +1,55 @@
+"""Real metrics, reported to every destination at once."""
+
+import io
+
+import numpy as np
+
+import jaxmetrics as jm
+from tests.writers import stored
+from tests.writers.samples import NAN
+
+
+def test_each_kind_of_metric_reaches_each_destination(tmp_path):
+    metrics = jm.Metrics(
+        {
+            "steps": jm.Counter(),
+            "reward": jm.Mean(shape=(2,)),
+            "sizes": jm.Histogram([0, 2, 4]),
+            "recent": jm.Window(4, reduce=None),
+            "visits": jm.Heatmap((2, 3)),
+            "idle": jm.Mean(),
+        }
+    ).update(
+        {
+            "steps": 3_000_000_000,
+            "reward": np.array([1.0, 2.0]),
+            "sizes": np.array([1, NAN, 3]),
+            "recent": np.array([5.0, 6.0]),
+            "visits": np.array([[1, 2]]),
+        }
+    )
+    printed, store = io.StringIO(), tmp_path / "store"
+    writers = [
+        *(make(tmp_path) for make in (jm.writers.Jsonl, jm.writers.Csv, jm.writers.TensorBoard)),
+        jm.writers.Wandb(dir=tmp_path),
+        jm.writers.Mlflow(tracking_uri=store.as_uri()),
+        jm.writers.Console(file=printed),
+    ]
+    with jm.Reporter(writers) as reporter:
+        reporter.report(metrics, "steps")
+
+    step = 3_000_000_000
+    numbers = {"steps": step, "reward/0": 1, "reward/1": 2, "_nonfinite/sizes": 1}
+    expected = {key: [(step, value)] for key, value in numbers.items()}
+    assert stored.tensorboard_curves(tmp_path) == stored.mlflow_curves(store) == expected
+    in_wandb = stored.wandb_curves(tmp_path)
+    for curves in (stored.csv_curves(tmp_path), in_wandb):
+        assert {key: curves[key] for key in expected} == expected
+        assert curves.keys() - expected.keys() == {"sizes", "recent", "visits"}
+    assert in_wandb["sizes"][0][1] == {"_type": "histogram", "values": [1, 1], "bins": [0, 2, 4]}
+    tags = stored.tensorboard_events(tmp_path).Tags()
+    assert (tags["histograms"], tags["images"]) == (["recent", "sizes"], ["visits"])
+    in_jsonl = stored.jsonl_curves(tmp_path)
+    assert in_jsonl["visits"] == [(step, [[0, 0, 0], [0, 0, 1]])]
+    assert in_jsonl["recent"] == [(step, [5, 6])]
+    assert "non-finite or out-of-range values: sizes (1)" in printed.getvalue()
