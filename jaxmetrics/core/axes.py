@@ -18,26 +18,28 @@ def vmap_over(function: Callable[..., Any], rank: int, in_axes: Any = 0) -> Call
     return function
 
 
-def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit`, tracing on the mesh of the arguments if the caller has set none.
+def on_own_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a function on the mesh of its arguments, if the caller has set none.
 
     Outside their mesh, JAX cannot mix arrays that have Explicit axes with new constants.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def on_mesh(*arguments: Any) -> Any:
-            traced = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
-            meshes = [jax.typeof(array).sharding.mesh for array in traced]
-            explicit = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-            if explicit is None or not jax.sharding.get_abstract_mesh().empty:
-                return function(*arguments)
-            with jax.sharding.use_abstract_mesh(explicit):
-                return function(*arguments)
+    @functools.wraps(function)
+    def wrapped(*arguments: Any) -> Any:
+        arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+        explicit = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if explicit is None or not jax.sharding.get_abstract_mesh().empty:
+            return function(*arguments)
+        with jax.sharding.use_abstract_mesh(explicit):
+            return function(*arguments)
 
-        return jax.jit(on_mesh, static_argnums=static_argnums)
+    return wrapped
 
-    return decorate
+
+def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit`, on the mesh of the arguments."""
+    return lambda function: jax.jit(on_own_mesh(function), static_argnums=static_argnums)
 
 
 def varying_like(tree: Tree, sources: Any) -> Tree:

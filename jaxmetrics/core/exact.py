@@ -15,6 +15,7 @@ Array = Any  # a JAX array, or a NumPy one on the host
 Tree = TypeVar("Tree")
 
 _BLOCK = 8  # a plain float32 sum of this many terms errs by less than 4.2e-7 of their magnitudes
+_FLAG_BLOCK = 32
 
 
 def float_dtype() -> np.dtype:
@@ -39,6 +40,12 @@ def divide(numerator: Array, denominator: Array) -> Array:
     xp = namespace(numerator, denominator)
     divisor = xp.where(xp.isinf(numerator), xp.sign(denominator), denominator)
     return numerator / xp.where(denominator == 0, np.nan, divisor)
+
+
+def in_blocks(vector: Array, size: int) -> Array:
+    """A vector as rows of at most `size` elements, padded with zeros."""
+    size = min(size, vector.size)
+    return jnp.pad(vector, (0, -vector.size % size)).reshape(-1, size)
 
 
 @struct.dataclass
@@ -70,7 +77,9 @@ class Count:
     def sum_of(cls, integers: Array) -> "Count":
         """The exact sum of a vector of fewer than 2^31 bools, integers or counts."""
         if not isinstance(integers, Count) and integers.dtype == bool:
-            return cls.of(jnp.sum(integers, dtype=jnp.uint32))
+            # Short sums of bytes come first, so that no wide copy of the flags is ever stored.
+            partial = in_blocks(integers, _FLAG_BLOCK).sum(axis=1, dtype=jnp.uint8)
+            return cls.of(jnp.sum(partial, dtype=jnp.uint32))
         wide = cls.of(integers)
         total = cls(jnp.uint32(0), jnp.sum(wide.high, dtype=jnp.uint32))
         # The low words are summed in digits so narrow that no digit's sum can wrap.
@@ -129,7 +138,7 @@ class Total:
         """The sum of a vector, whatever order the compiler adds it in."""
         if values.size <= _BLOCK or namespace(values) is np:  # NumPy adds pairwise, in float64
             return cls.of(values.sum())
-        blocks = jnp.pad(values, (0, -values.size % _BLOCK)).reshape(-1, _BLOCK).sum(axis=1)
+        blocks = in_blocks(values, _BLOCK).sum(axis=1)
         return jax.lax.reduce(cls.of(blocks), cls.zero(), cls.__add__, (0,))
 
     def __add__(self, other: "Total") -> "Total":

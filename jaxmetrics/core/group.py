@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import struct
 
-from jaxmetrics.core import kernels
+from jaxmetrics.core import kernels, rows
 from jaxmetrics.core.batch import Feed
 from jaxmetrics.core.layout import Layout
 from jaxmetrics.core.packing import WORDS, Arrays
@@ -60,10 +60,11 @@ class Group:
         """The group with its rows moved to where `layout` has them, and new keys empty."""
         if layout is self.layout:
             return self
-        rows = np.array([self.layout.rows.get(key, self.layout.size) for key in layout.rows], "i4")
-        arrays = kernels.rearrange(self.recipe, len(self.batch_shape), self.arrays, rows)
-        group = Group(arrays, layout)
-        return group._continuing(self._run)
+        old, past_the_end = self.layout.rows, self.layout.size
+        index = np.array([old.get(key, past_the_end) for key in layout.rows], np.int32)
+        blank = kernels.empty(self.recipe, 1)
+        arrays = rows.rearrange(self.arrays, len(self.batch_shape), index, blank)
+        return Group(arrays, layout)._continuing(self._run)
 
     def fed(self, feeds: dict[str, Feed], timed: bool) -> "Group":
         """The group after one tick for the given keys, or after several if `timed`.
@@ -90,15 +91,13 @@ class Group:
         for members in alike.values():
             if padded:  # to a power of two, so that a growing run traces only a few sizes
                 members += members[-1:] * (2 ** (len(members) - 1).bit_length() - len(members))
-            rows, stackable = zip(*members, strict=True)
-            if rows == tuple(range(self.layout.size)):
+            fed_rows, stackable = zip(*members, strict=True)
+            if fed_rows == tuple(range(self.layout.size)):
                 arrays = kernels.advance(self.recipe, timed, arrays, stackable)
             else:
-                index = np.array(rows, np.int32)
-                new = kernels.advance(
-                    self.recipe, timed, kernels.take_rows(arrays, index), stackable
-                )
-                arrays = kernels.put_rows(arrays, index, new)
+                index = np.array(fed_rows, np.int32)
+                new = kernels.advance(self.recipe, timed, rows.take(arrays, index), stackable)
+                arrays = rows.put(arrays, index, new)
         return Group(arrays, self.layout).reshaped(self.batch_shape)
 
     def _is_cheap(self, feed: Feed) -> bool:

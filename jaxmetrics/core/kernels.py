@@ -35,16 +35,6 @@ def empty_beside(recipe: Recipe, keys: int, leading: int, neighbour: Array) -> A
 
 
 @compiled(0, 1)
-def rearrange(recipe: Recipe, leading: int, arrays: Arrays, rows: Array) -> Arrays:
-    """The given rows, where the index past the last one gives an empty row."""
-
-    def move(part: Arrays) -> Arrays:
-        return take_rows(jax.tree.map(lambda *x: jnp.concatenate(x), part, empty(recipe, 1)), rows)
-
-    return vmap_over(move, leading)(arrays)
-
-
-@compiled(0, 1)
 def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
     """Feeds each key of a state with no leading axes."""
     kept = recipe.metric.shape
@@ -56,16 +46,6 @@ def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) 
 
     stacked = jax.tree.map(lambda *leaves: stack(leaves), *unsharded(feeds))
     return jax.vmap(advance_key)(arrays, jax.lax.stop_gradient(stacked))
-
-
-@compiled()
-def take_rows(arrays: Arrays, rows: Array) -> Arrays:
-    return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), arrays)
-
-
-@compiled()
-def put_rows(arrays: Arrays, rows: Array, new: Arrays) -> Arrays:
-    return jax.tree.map(lambda a, b: a.at[rows].set(b, mode="promise_in_bounds"), arrays, new)
 
 
 @compiled(0, 1)

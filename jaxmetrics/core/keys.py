@@ -71,17 +71,20 @@ def unique(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `flatten`, for keys of which none is the parent of another."""
-    root: dict[str, Any] = {}
+    if "/" not in "".join(flat):
+        return dict(flat)
+    nodes: dict[str, dict[str, Any]] = {"": {}}
+
+    def add(key: str, value: Any) -> None:
+        parent, _, name = key.rpartition("/")
+        if parent not in nodes:
+            nodes[parent] = {}
+            add(parent, nodes[parent])
+        nodes[parent][name] = value
+
     for key, value in flat.items():
-        if "/" not in key:
-            root[key] = value
-            continue
-        *parents, name = key.split("/")
-        node = root
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = value
-    return root
+        add(key, value)
+    return nodes[""]
 
 
 def check_no_parents(keys: Iterable[str]) -> None:

@@ -69,7 +69,7 @@ class Packing:
                 words != 0 if is_flag else jax.lax.bitcast_convert_type(words, leaf.dtype)
             )
             start += count
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _word_count(leaf: Array) -> int:

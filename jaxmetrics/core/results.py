@@ -123,4 +123,5 @@ def _is_result(node: Any) -> bool:
 
 def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:
     """Nests flat results in an order that does not depend on how they were stored."""
-    return keys.nest({key: values[key] for key in sorted(values)})
+    order = sorted(values)
+    return keys.nest(values if order == list(values) else {key: values[key] for key in order})

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.axes import varying_like
+from jaxmetrics.core.axes import compiled, varying_like
 from jaxmetrics.core.exact import Array, Total, float_dtype
 from jaxmetrics.core.values import Masked
+from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
 from jaxmetrics.episodes.settings import Settings
 
@@ -36,6 +38,15 @@ class Progress(NamedTuple):
     finished: Array | None
 
 
+class _Totals(NamedTuple):
+    """Each episode so far, with this step included."""
+
+    live: Array  # whether the step carries a transition
+    ended: Array
+    length: Array
+    results: dict[str, tuple[Array, Array]]  # each aggregate, and whether it has data
+
+
 def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
     running = {
         keys.join(name, field.key): Running.zero("sum", envs + field.shape)
@@ -53,41 +64,63 @@ def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0)
 def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
-    progress, steps = _sharded_alike(progress, steps)
+    progress, steps = _sharded_alike(progress, jax.lax.stop_gradient(steps))
     carry = varying_like(progress, (progress, steps))
-    return jax.lax.scan(functools.partial(step, settings), carry, steps)
+    progress, totals = jax.lax.scan(functools.partial(_advance, settings), carry, steps)
+    return progress, _finished(settings, totals, steps)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0)
 def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
     progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
-    never = jnp.zeros_like(given.done)
-    truncated = never if given.truncated is None else given.truncated
-    live = ~never
+    progress, totals = _advance(settings, progress, given)
+    return progress, _finished(settings, totals, given)
+
+
+def _advance(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, _Totals]:
+    live = jnp.ones_like(given.done)
     for dummy in (given.first, progress.awaiting_dummy):
         live = live if dummy is None else live & ~dummy
     if progress.finished is not None:
         live &= progress.finished < settings.limit
-    ended = live & (given.done | truncated)
+    ended = live & _either(given.done, given.truncated)
     length = progress.length + live.astype(jnp.uint32)
     weights, carried = _discount_weights(settings, progress, given)
 
-    running, finished = {}, {}
+    running, results = {}, {}
 
     def track(key: str, how: str, value: Array, finite: Array) -> None:
         running[key] = progress.running[key].after(how, value, finite & _like(live, value))
-        result, has_data = running[key].result(how)
-        finished[key] = Masked(result, has_data & _like(ended, value))
+        results[key] = running[key].result(how)
 
-    skipped = jnp.zeros_like(length)
-    rewards = zip(settings.rewards, given.rewards, given.transformed or given.rewards, strict=True)
-    for field, raw, reward in rewards:
+    for field, raw, reward in _rewards(settings, given):
         for name in settings.reward_sums:
             value = raw if name == "return" else reward
             weighted = value * _like(weights[name], value) if name in weights else value
             track(keys.join(name, field.key), "sum", weighted, jnp.isfinite(value))
+    for field, value in zip(settings.info, given.info, strict=True):
+        track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
+
+    continues = live & ~ended
+    kept = jax.tree.map(
+        lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
+        (length, running, carried),
+    )
+    awaiting = None if progress.awaiting_dummy is None else ended
+    count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
+    return Progress(kept[0], kept[1], kept[2], awaiting, count), _Totals(
+        live, ended, length, results
+    )
+
+
+def _finished(settings: Settings, totals: _Totals, given: Step) -> dict[str, Any]:
+    """What users get. It needs no loop over time, so a rollout makes it once, after its scan."""
+    live, ended, length, results = totals
+    finished = {key: Masked(x, known & _like(ended, x)) for key, (x, known) in results.items()}
+    skipped = jnp.zeros_like(length)
+    for field, raw, reward in _rewards(settings, given):
         for name in ("reward_per_step", "mean_discounted_return"):
             summed = name if name in settings.reward_sums else "return"
             if name == "reward_per_step" or summed == name:
@@ -96,9 +129,8 @@ def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress,
                 finished[keys.join(name, field.key)] = Masked(total.value / divisor, total.mask)
         bad = ~(jnp.isfinite(raw) & jnp.isfinite(reward))
         skipped += bad.sum(axis=tuple(range(live.ndim, bad.ndim)), dtype=jnp.uint32)
-    for field, value in zip(settings.info, given.info, strict=True):
-        track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
 
+    truncated = jnp.zeros_like(ended) if given.truncated is None else given.truncated
     finished["length"] = Masked(length, ended)
     finished["truncated"] = Masked(truncated, ended)
     finished["count"] = Masked(ended, ended)
@@ -107,15 +139,24 @@ def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress,
     finished["nonfinite_rewards"] = Masked(skipped > 0 if scalar_reward else skipped, live)
     if settings.min_length is not None:
         finished["short"] = Masked(ended & (length < settings.min_length), ended)
+    return keys.nest(finished)
 
-    continues = live & ~ended
-    length, running, carried = jax.tree.map(
-        lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
-        (length, running, carried),
+
+def _rewards(settings: Settings, given: Step) -> Iterator[tuple[Field, Array, Array]]:
+    """Each reward field, with its raw and its transformed value."""
+    return zip(settings.rewards, given.rewards, given.transformed or given.rewards, strict=True)
+
+
+def _either(done: Array, truncated: Array | None) -> Array:
+    """`done | truncated`, as a reduction.
+
+    XLA stores a reduction's result, but would repeat a plain OR, and with it the environment's
+    own test for the end, inside every kernel that follows.
+    """
+    is_first = jnp.arange(2).reshape(2, *[1] * done.ndim) == 0
+    return jnp.where(is_first, done[None], False if truncated is None else truncated[None]).any(
+        axis=0
     )
-    awaiting = None if progress.awaiting_dummy is None else ended
-    count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
-    return Progress(length, running, carried, awaiting, count), keys.nest(finished)
 
 
 def _discount_weights(

@@ -140,7 +140,7 @@ def _restored(
 ) -> Group:
     empty = fetch(Group.empty(layout).arrays)
     arrays = {name: np.tile(x, batch_shape + (1,) * x.ndim) for name, x in empty.items()}
-    leading, fields = (slice(None),) * len(batch_shape), _state_fields(layout)
+    axis, fields = len(batch_shape), _state_fields(layout)
     for key in layout.rows.keys() & stored.keys():
         saved = stored[key]
         if saved["state"] != fields:
@@ -150,5 +150,5 @@ def _restored(
             )
         for name, array in arrays.items():
             rows = members[f"{saved['group']}/{name}"].view(array.dtype)
-            array[*leading, layout.rows[key]] = rows[*leading, saved["row"]]
+            np.moveaxis(array, axis, 0)[layout.rows[key]] = rows.take(saved["row"], axis)
     return Group({name: jnp.asarray(array) for name, array in arrays.items()}, layout)

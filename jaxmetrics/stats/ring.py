@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmetrics.core.exact import Array, Count, float_dtype, select
+from jaxmetrics.core.exact import Array, Count, float_dtype, in_blocks, select
 
 _WORD = 32
 _SMALL_RING = 128  # rewriting this many slots costs less than a scatter
@@ -83,7 +83,8 @@ class Ring(NamedTuple):
         rank = added - 1 - jnp.where(behind < 0, behind + size, behind)
         positions = _find(words, ends, rank) if valid.size > 1 else jnp.zeros_like(rank)
         new = values.at[positions].get(mode="clip"), self._stamps(positions, width, valid.size)
-        return *select(rank >= 0, new, (self.values, self.stamps)), added
+        values, stamps = select(rank >= 0, new, (self.values, self.stamps))
+        return values, stamps, added
 
     def _write_some_slots(
         self, values: Array, valid: Array, width: int
@@ -97,13 +98,14 @@ class Ring(NamedTuple):
         def scatter(old: Array, new: Array) -> Array:
             return old.at[slots].set(new, mode="drop")
 
-        return *jax.tree.map(scatter, (self.values, self.stamps), (values, stamps)), count[-1]
+        return scatter(self.values, values), jax.tree.map(scatter, self.stamps, stamps), count[-1]
 
 
 def _pack(valid: Array) -> tuple[Array, Array]:
     """Flags as the bits of words, and how many are set up to the end of each word."""
-    bits = jnp.pad(valid, (0, -valid.size % _WORD)).reshape(-1, _WORD).astype(jnp.uint32)
-    words = jnp.sum(bits << jnp.arange(_WORD, dtype=jnp.uint32)[None], axis=1, dtype=jnp.uint32)
+    bits = in_blocks(valid, _WORD).astype(jnp.uint32)
+    places = jnp.arange(bits.shape[1], dtype=jnp.uint32)
+    words = jnp.sum(bits << places[None], axis=1, dtype=jnp.uint32)
     return words, jnp.cumsum(_bits_set(words), dtype=jnp.int32)
 
 

@@ -58,7 +58,7 @@ def stream(
             "devices into one run, or run=jax.lax.axis_index(name) if each holds its own."
         )
 
-    def arrive(lanes: _Lanes, numbered: bool) -> None:
+    def arrive(numbered: bool, lanes: _Lanes) -> None:
         lanes = jax.tree.map(np.array, lanes)
         drafts = []
         for lane in np.flatnonzero(lanes.when).tolist():
@@ -94,12 +94,12 @@ def _other_device_axes(merged: tuple[Hashable, ...], tree: Any) -> tuple[tuple, 
     return copies, tuple(name for name in others if name not in copies)
 
 
-def _sender(arrive: Callable[[_Lanes, bool], None], numbered: bool) -> Callable[..., None]:
+def _sender(arrive: Callable[[bool, _Lanes], None], numbered: bool) -> Callable[..., None]:
     """A host call that stays conditional under `vmap`, where JAX's would fire for every lane."""
 
     @custom_vmap
     def send(leads: Array, lanes: _Lanes) -> None:
-        call = functools.partial(jax.debug.callback, functools.partial(arrive, numbered=numbered))
+        call = functools.partial(jax.debug.callback, functools.partial(arrive, numbered))
         jax.lax.cond(leads & lanes.when.any(), call, lambda _: None, lanes)
 
     @send.def_vmap
