@@ -1,0 +1,80 @@
+"""What episode tracking adds to a rollout that does almost nothing else."""
+
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timing
+from gymnax.wrappers.purerl import LogWrapper
+
+import jaxmetrics as jm
+
+ENVS, STEPS, WINDOW = 1024, 128, 100
+CARTPOLE, _ = gymnax.make("CartPole-v1")
+
+
+def rollout(env: Any, mode: str, state: Any, key: jax.Array) -> Any:
+    """A random policy. Like any rollout to learn from, it returns its transitions."""
+
+    def step(carry: Any, key: jax.Array) -> Any:
+        env_state, episodes, metrics = carry
+        keys = jax.random.split(key, ENVS + 1)
+        actions = jax.random.randint(keys[0], (ENVS,), 0, 2)
+        obs, env_state, reward, done, truncated, info = jax.vmap(env.step)(
+            keys[1:], env_state, actions
+        )
+        if mode == "step":
+            episodes, finished = episodes.step(reward, done, truncated=truncated)
+            metrics = metrics.update(finished)
+        logged = {name: info[name] for name in info if name.startswith("returned_episode")}
+        return (env_state, episodes, metrics), (reward, done, truncated, obs, logged)
+
+    (env_state, episodes, metrics), transitions = jax.lax.scan(
+        step, state, jax.random.split(key, STEPS)
+    )
+    if mode == "rollout":
+        reward, done, truncated, *_ = transitions
+        episodes, finished = episodes.rollout(reward, done, truncated=truncated)
+        metrics = metrics.extend(finished)
+    return (env_state, episodes, metrics), transitions
+
+
+def lengths_by_hand(ends: np.ndarray) -> list[int]:
+    lengths, running = [], np.zeros(ENVS, int)
+    for ended in ends:
+        running += 1
+        lengths += running[ended].tolist()
+        running[ended] = 0
+    return lengths
+
+
+def contender(env: Any, mode: str) -> timing.Run:
+    key, episodes = jax.random.key(0), jm.Episodes(ENVS, autoreset="same_step")
+    tracking = (episodes, jm.Metrics(episodes.metrics(jm.Window(WINDOW)))) if mode else (None, None)
+    state = jax.vmap(env.reset)(jax.random.split(key, ENVS))[1], *tracking
+    run = jax.jit(lambda state, key: rollout(env, mode, state, key))
+    (_, _, metrics), (_, done, truncated, _, logged) = run(state, key)
+    ends = np.asarray(jnp.logical_or(done, truncated))
+    lengths = lengths_by_hand(ends)  # every step earns 1, so these are the returns too
+    if mode:
+        results = jm.summarize(metrics)
+        assert (results["count"], results["steps"]) == (len(lengths), ENVS * STEPS)
+        np.testing.assert_allclose(results["return"], np.mean(lengths[-WINDOW:]), 1e-6)
+    elif logged:
+        np.testing.assert_array_equal(logged["returned_episode_returns"][ends], lengths)
+    return lambda: run(state, key)
+
+
+def main() -> None:
+    runs = {
+        "bare rollout": contender(CARTPOLE, ""),
+        "gymnax LogWrapper": contender(LogWrapper(CARTPOLE), ""),
+        "Episodes.step and update": contender(CARTPOLE, "step"),
+        "Episodes.rollout and extend": contender(CARTPOLE, "rollout"),
+    }
+    times = timing.take_turns(runs, rounds=101)
+    bare = times["bare rollout"]
+    rows = [[name, timing.duration(x), f"{timing.ratio(x, bare):.3f}"] for name, x in times.items()]
+    timing.show("Episode tracking", ["Work", "Time", "Ratio to bare"], rows)
