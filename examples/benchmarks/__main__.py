@@ -23,10 +23,8 @@ def main() -> None:
     if unknown := set(sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {SECTIONS}")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
-    print(
-        f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}",
-        flush=True,
-    )
+    machine = f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}"
+    print(f"{machine}, {versions}", flush=True)
     here = Path(__file__).parent
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, [here, here.parent])),

@@ -31,9 +31,12 @@ def main() -> None:
         return agent
 
     def logged() -> tuple[ppo_agent.Agent, jm.Metrics]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            with jm.Reporter(ppo.make_writers(Path(folder), UPDATES)) as reporter:
-                agent, _, metrics = ppo.train(logged_step, state, reporter, UPDATES)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stdout(io.StringIO()),
+            jm.Reporter(ppo.make_writers(Path(folder), UPDATES)) as reporter,
+        ):
+            agent, _, metrics = ppo.train(logged_step, state, reporter, UPDATES)
         return agent, metrics
 
     agent, metrics = logged()

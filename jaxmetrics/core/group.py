@@ -62,8 +62,7 @@ class Group:
             return self
         old, past_the_end = self.layout.rows, self.layout.size
         index = np.array([old.get(key, past_the_end) for key in layout.rows], np.int32)
-        blank = kernels.empty(self.recipe, 1)
-        arrays = rows.rearrange(self.arrays, len(self.batch_shape), index, blank)
+        arrays = rows.rearrange(self.recipe, len(self.batch_shape), self.arrays, index)
         return Group(arrays, layout)._continuing(self._run)
 
     def fed(self, feeds: dict[str, Feed], timed: bool) -> "Group":

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxmetrics.core import kernels
 from jaxmetrics.core.axes import on_own_mesh, vmap_over
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.packing import Arrays
+from jaxmetrics.core.packing import WORDS, Arrays
+from jaxmetrics.core.recipe import Recipe
 
 _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
@@ -31,11 +33,20 @@ def put(arrays: Arrays, rows: np.ndarray, new: Arrays) -> Arrays:
     return jax.tree.map(scatter, arrays, new)
 
 
+def rearrange(recipe: Recipe, leading: int, arrays: Arrays, rows: np.ndarray) -> Arrays:
+    """The given rows, where the index past the last one gives an empty row."""
+    is_traced = isinstance(arrays[WORDS], jax.core.Tracer)  # only a trace can enter their mesh
+    return (_rearrange if is_traced else _rearrange_compiled)(recipe, leading, arrays, rows)
+
+
 @on_own_mesh
-def rearrange(arrays: Arrays, leading: int, rows: np.ndarray, blank: Arrays) -> Arrays:
-    """The given rows, where the index past the last one gives the blank row."""
+def _rearrange(recipe: Recipe, leading: int, arrays: Arrays, rows: np.ndarray) -> Arrays:
+    blank = kernels.empty(recipe, 1)
 
     def move(part: Arrays) -> Arrays:
         return take(jax.tree.map(lambda *both: lax.concatenate(both, 0), part, blank), rows)
 
     return vmap_over(move, leading)(arrays)
+
+
+_rearrange_compiled = jax.jit(_rearrange, static_argnums=(0, 1))
