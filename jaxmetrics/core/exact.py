@@ -1,9 +1,11 @@
 """Counts and sums that stay right in 32-bit arithmetic, each held as two words.
 
-`Total` works on NumPy arrays as well as JAX's, so that host loggers can run the same
-statistics in float64 without a device.
+`Total` works on NumPy arrays and Python floats as well as JAX's arrays, so that host loggers can
+run the same statistics in float64 without a device.
 """
 
+import math
+import types
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +19,16 @@ Tree = TypeVar("Tree")
 _BLOCK = 8  # a plain float32 sum of this many terms errs by less than 4.2e-7 of their magnitudes
 _FLAG_BLOCK = 32
 
+# NumPy takes a microsecond for each of these, which would be most of a host logger's time.
+_FLOATS = types.SimpleNamespace(
+    isfinite=math.isfinite,
+    isinf=math.isinf,
+    isnan=math.isnan,
+    sign=lambda x: float(np.sign(x)),
+    where=lambda condition, chosen, other: float(chosen if condition else other),
+    zeros_like=lambda x: 0.0,
+)
+
 
 def float_dtype() -> np.dtype:
     """JAX's default float: float32, or float64 in x64 mode."""
@@ -28,6 +40,11 @@ def namespace(*arrays: Array) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def _arithmetic(a: Array, b: Array = 0.0) -> Any:
+    """`namespace`, or a quicker stand-in for plain floats."""
+    return _FLOATS if type(a) is float and type(b) is float else namespace(a, b)
+
+
 def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
     """`where`, over two pytrees."""
     return jax.tree.map(
@@ -37,7 +54,7 @@ def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
 
 def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is NaN over zero, and stays infinite if the numerator has overflowed."""
-    xp = namespace(numerator, denominator)
+    xp = _arithmetic(numerator, denominator)
     divisor = xp.where(xp.isinf(numerator), xp.sign(denominator), denominator)
     return numerator / xp.where(denominator == 0, np.nan, divisor)
 
@@ -131,7 +148,7 @@ class Total:
     @classmethod
     def of(cls, values: Array) -> "Total":
         """Widens floats, element by element."""
-        return cls(values, namespace(values).zeros_like(values))
+        return cls(values, _arithmetic(values).zeros_like(values))
 
     @classmethod
     def sum_of(cls, values: Array) -> "Total":
@@ -142,7 +159,7 @@ class Total:
         return jax.lax.reduce(cls.of(blocks), cls.zero(), cls.__add__, (0,))
 
     def __add__(self, other: "Total") -> "Total":
-        xp = namespace(self.high, other.high)
+        xp = _arithmetic(self.high, other.high)
         plain = self.high + other.high
         taken = plain - self.high
         error = (self.high - (plain - taken)) + (other.high - taken) + (self.low + other.low)
@@ -158,7 +175,7 @@ class Total:
 
         A factor near 1 is applied as a subtraction, since its rounding would compound.
         """
-        xp = namespace(self.high, keep)
+        xp = _arithmetic(self.high, keep)
         gentle = (keep > 0.5) & xp.isfinite(self.high)
         factor = xp.where(gentle, -lose, keep)
         start = Total(xp.where(gentle, self.high, 0), xp.where(gentle, self.low, 0))

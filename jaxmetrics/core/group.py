@@ -72,6 +72,12 @@ class Group:
         repeats the whole run of updates before it as one stacked update, which leaves the
         earlier ones unused for JAX to discard.
         """
+        stored = (self.layout.size, *self.recipe.metric.shape)
+        if self.arrays[WORDS].shape[-1 - len(stored) : -1] != stored:
+            raise ValueError(
+                f"The state of {next(iter(feeds))!r} was cut along an axis that it does not have. "
+                "Call split(n) before pmap or shard_map; under vmap, pass in_axes=None for it."
+            )
         if timed or not all(map(self._is_cheap, feeds.values())):
             return self._advanced(feeds, timed)
         run = self._run

@@ -4,6 +4,7 @@ import abc
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Sequence
@@ -38,6 +39,18 @@ class Metric(abc.ABC):
     lifetime: bool = False
 
     _takes_floats = True  # false if `batch.values` is anything but one array of floats
+
+    def __init_subclass__(cls) -> None:
+        # Equal metrics share compiled code, so `dataclass` must not add an equality that would
+        # overlook the attributes of a later subclass.
+        for name in ("__eq__", "__hash__"):
+            if name not in vars(cls):
+                setattr(cls, name, getattr(cls, name))
+        for name in {"shape", "lifetime"} & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            raise TypeError(
+                f"{cls.__name__} sets {name} without an annotation, so it would be ignored. Make "
+                f"it a field, as in lifetime: bool = dataclasses.field(default=True, kw_only=True)."
+            )
 
     def __post_init__(self) -> None:
         self._set(shape=self._sizes("shape", self.shape), lifetime=bool(self.lifetime))
@@ -82,8 +95,11 @@ class Metric(abc.ABC):
         return self._describe(functions=True)
 
     def _describe(self, functions: bool = False) -> str:
-        """The recipe as text. Checkpoints store this, so it omits settings at their defaults."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        """The recipe as checkpoints store it, without defaults that are promised not to change."""
+        is_ours = type(self).__module__.startswith("jaxmetrics.")
+        defaults = {
+            each.name: each.default for each in dataclasses.fields(self if is_ours else Metric)
+        }
         settings = [
             f"{name}={value._describe(functions) if isinstance(value, Metric) else repr(value)}"
             for name, value in sorted(self._settings().items())

@@ -160,7 +160,7 @@ def from_groups(groups: Iterable[Group]) -> Metrics:
 
 def groups_of(metrics: Metrics) -> list[Group]:
     if not isinstance(metrics, Metrics):
-        raise TypeError(f"Expected a Metrics state, but got {metrics!r:.80}.")
+        raise TypeError(f"Got a {type(metrics).__name__}. Pass the Metrics state itself.")
     return list(metrics._groups.values())
 
 

@@ -22,6 +22,11 @@ def named_leaves(tree: Any) -> Arrays:
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in paths}
 
 
+def describe(state: Any) -> list[str]:
+    """The path, dtype and shape of each leaf. Checkpoints store this."""
+    return [f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in named_leaves(state).items()]
+
+
 class Packing:
     """Converts between one state and its stored arrays, given the state's abstract value."""
 
@@ -39,12 +44,13 @@ class Packing:
 
     def pack(self, state: Any) -> Arrays:
         state = jax.tree.map(jnp.asarray, state)
-        chex.assert_trees_all_equal_shapes_and_dtypes(
-            state,
-            self.template,
-            custom_message=f"{self._owner} must keep the structure, shapes and dtypes of init()",
-            exception_type=TypeError,
-        )
+        try:
+            chex.assert_trees_all_equal_shapes_and_dtypes(state, self.template)
+        except AssertionError as error:
+            raise TypeError(
+                f"The methods of {self._owner} must return a state with the structure, shapes and "
+                f"dtypes of init(). Expected {describe(self.template)}, but got {describe(state)}."
+            ) from error
         arrays, words = {}, []
         for name, leaf in named_leaves(state).items():
             if not _word_count(leaf):

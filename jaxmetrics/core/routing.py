@@ -62,7 +62,7 @@ def _explain_unknown(source: str, layouts: Sequence[Layout]) -> str:
     if parent in known:
         return (
             f"Key {parent!r} takes one array, but got a container with {source!r} in it. "
-            "Convert a list with jnp.asarray, or declare a metric for each part."
+            "Declare a metric for each part, or pool them with jnp.asarray."
         )
     return (
         f"Unknown key {source!r}. {keys.suggestion(source, known)} "

@@ -105,8 +105,11 @@ def align(what: str, array: Array, shape: tuple[int, ...], ranks: set[int]) -> A
         allowed = " or ".join(str(shape[:rank]) for rank in sorted(ranks - {0}))
         raise ValueError(
             f"{what} has shape {array.shape}, but the value has shape {shape}. Pass a scalar"
-            + (f", or shape {allowed} with size 1 on any axis to repeat along" if allowed else "")
-            + " (as mask[:, None] does). To mask only some keys, wrap them in Masked(value, mask)."
+            + (
+                f", or shape {allowed}; an axis of size 1, as in mask[:, None], repeats"
+                * bool(allowed)
+            )
+            + ". To mask only some keys, wrap them in Masked(value, mask)."
         )
     if array.ndim == len(shape):
         return array

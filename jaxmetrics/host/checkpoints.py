@@ -13,6 +13,7 @@ from jaxmetrics.core.exact import float_dtype
 from jaxmetrics.core.group import Group
 from jaxmetrics.core.layout import Layout
 from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of, layouts_of
+from jaxmetrics.core.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
 
@@ -76,7 +77,7 @@ def _members(metrics: Metrics) -> dict[str, np.ndarray]:
         for row, entry in enumerate(group.layout.entries):
             stored[entry.key] = {
                 "metric": entry.description,
-                "state": _state_fields(group.layout),
+                "state": describe(group.recipe.packing.template),
                 "group": number,
                 "row": row,
             }
@@ -89,11 +90,6 @@ def _members(metrics: Metrics) -> dict[str, np.ndarray]:
         "arrays": list(members),
     }
     return {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
-
-
-def _state_fields(layout: Layout) -> list[str]:
-    leaves = layout.recipe.packing.leaves
-    return [f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()]
 
 
 def _write_atomically(path: Path, members: dict[str, Any]) -> None:
@@ -140,7 +136,7 @@ def _restored(
 ) -> Group:
     empty = fetch(Group.empty(layout).arrays)
     arrays = {name: np.tile(x, batch_shape + (1,) * x.ndim) for name, x in empty.items()}
-    axis, fields = len(batch_shape), _state_fields(layout)
+    axis, fields = len(batch_shape), describe(layout.recipe.packing.template)
     for key in layout.rows.keys() & stored.keys():
         saved = stored[key]
         if saved["state"] != fields:

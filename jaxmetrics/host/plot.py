@@ -82,7 +82,10 @@ def _choose(known: set[str], keys: Iterable[Key] | None) -> list[str]:
         chosen = []
         for wanted in map(as_key, [keys] if isinstance(keys, str) else keys):
             if not (found := sorted(key for key in known if is_selected(key, wanted))):
-                raise KeyError(f"No run has a curve {wanted!r}. {suggestion(wanted, known)}")
+                raise KeyError(
+                    f"No run has a curve {wanted!r} (images, histograms and series are not plotted). "
+                    f"{suggestion(wanted, known)}"
+                )
             chosen += found
     if not chosen:
         raise ValueError("There is nothing to plot: no key with numbers was logged or chosen.")

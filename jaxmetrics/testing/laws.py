@@ -17,8 +17,9 @@ from jaxmetrics.testing.trial import KEY, PARTS, TICKS, WIDTH, Sample, Stream, T
 def check_metric(
     metric: Metric,
     *,
-    reference: Callable[[Any, np.ndarray], Any] | None = None,
+    reference: Callable[..., Any] | None = None,
     sample: Sample | None = None,
+    weighted: bool = False,
     seed: int = 0,
     rtol: float = 1e-5,
     atol: float = 1e-5,
@@ -29,20 +30,23 @@ def check_metric(
         metric: The metric to check. Device laws use two devices if JAX has them.
         reference: An independent answer. It gets NumPy `values` (floats in float64; a tuple if the
             metric has several sources) and a `valid` mask, both with the leading axes
-            `[ticks, observations]`, and returns the result after all those ticks.
+            `[ticks, observations]`, and returns the result after all those ticks. The metric's
+            `shape` follows those axes in `values`, and leads the result's.
         sample: Makes values from a NumPy generator and a shape. By default they are normal.
+        weighted: Feed random weights too, which `reference` gets as a third argument.
         seed: Seeds the generator.
         rtol: The relative tolerance of every comparison.
         atol: The absolute one.
     """
-    trial = Trial(metric, sample or _normal, seed, rtol, atol)
+    trial = Trial(metric, sample or _normal, weighted, seed, rtol, atol)
 
     def matches_reference(trial: Trial) -> None:
         """The result is that of the reference."""
         if reference is not None:
             stream = trial.stream()
             values = tuple(map(_widened, stream.values.values()))
-            expected = reference(values if len(values) > 1 else values[0], stream.valid)
+            weights = [stream.weights] if weighted else []
+            expected = reference(values if len(values) > 1 else values[0], stream.valid, *weights)
             result = trial.results(trial.fed(trial.empty, stream))[KEY]
             trial.assert_same({KEY: result}, {KEY: expected})
 
@@ -81,7 +85,7 @@ def _stable(trial: Trial) -> None:
 def _masks(trial: Trial) -> None:
     """A masked observation is as if left out (see batch.valid)."""
     stream, columns = trial.stream(), trial.rng.integers(WIDTH, size=(TICKS, 1))
-    padded = Stream(stream.values, columns == np.arange(WIDTH))
+    padded = stream._replace(valid=columns == np.arange(WIDTH))
     alone = padded.at((np.arange(TICKS)[:, None], columns))
     for ticks in (*(slice(tick, tick + 1) for tick in range(TICKS)), slice(None)):
         trial.assert_same(*(trial.fed(trial.empty, each.at(ticks)) for each in (padded, alone)))

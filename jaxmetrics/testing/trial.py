@@ -9,6 +9,7 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.metrics import Metrics
+from jaxmetrics.core.values import Masked, Weighted
 
 Sample = Callable[[np.random.Generator, tuple[int, ...]], Any]
 
@@ -17,26 +18,34 @@ TICKS, PARTS, WIDTH = 8, 4, 12
 
 
 class Stream(NamedTuple):
-    """Values by source, and their mask, all with the leading axes `[ticks, observations]`."""
+    """Values by source, mask and weights, all with the leading axes `[ticks, observations]`."""
 
     values: dict[str, np.ndarray]
     valid: np.ndarray
+    weights: np.ndarray | None
+
+    @property
+    def inputs(self) -> Any:
+        masked = Masked(self.values, self.valid)
+        return masked if self.weights is None else Weighted(masked, self.weights)
 
     def at(self, index: Any) -> "Stream":
         return jax.tree.map(lambda array: array[index], self)
 
 
 def extend(state: Metrics, stream: Stream) -> Metrics:
-    return state.extend(stream.values, mask=stream.valid)
+    return state.extend(stream.inputs)
 
 
 class Trial:
-    def __init__(self, metric: Metric, sample: Sample, seed: int, rtol: float, atol: float) -> None:
+    def __init__(
+        self, metric: Metric, sample: Sample, weighted: bool, seed: int, rtol: float, atol: float
+    ) -> None:
         self.metric = metric
         self.empty = Metrics({KEY: metric})
         self.rng = np.random.default_rng(seed)
         self.traces = 0
-        self._sample, self._rtol, self._atol = sample, rtol, atol
+        self._sample, self._weighted, self._rtol, self._atol = sample, weighted, rtol, atol
         self.update = jax.jit(self._update)
         self.extend = jax.jit(extend)
         self._compute = jax.jit(Metrics.compute)
@@ -49,7 +58,8 @@ class Trial:
         valid = self.rng.random((TICKS, PARTS, WIDTH // PARTS)) < 0.5
         valid[..., 0] |= ~valid.any(axis=-1)
         valid[[0, *self.rng.integers(TICKS, size=2)]] = False
-        return Stream(values, valid.reshape(TICKS, WIDTH))
+        weights = self.rng.integers(1, 17, (TICKS, WIDTH)) / 4 if self._weighted else None
+        return Stream(values, valid.reshape(TICKS, WIDTH), weights)
 
     def fed(self, state: Metrics, stream: Stream) -> Metrics:
         for tick in range(len(stream.valid)):
@@ -81,4 +91,4 @@ class Trial:
 
     def _update(self, state: Metrics, tick: Stream) -> Metrics:
         self.traces += 1
-        return state.update(tick.values, mask=tick.valid)
+        return state.update(tick.inputs)

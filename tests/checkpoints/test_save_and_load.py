@@ -74,9 +74,11 @@ def test_a_changed_recipe_raises_but_a_new_transform_does_not(path):
 
 
 def test_a_users_metric_keeps_its_dtypes_and_may_not_change_its_state(path):
-    def custom(field):
+    def custom(field, default=0):
         @dataclasses.dataclass(frozen=True)
         class Latest(jm.Metric):
+            setting: int = default
+
             def init(self):
                 return {field: jnp.zeros(2, jnp.bfloat16)}
 
@@ -95,6 +97,8 @@ def test_a_users_metric_keeps_its_dtypes_and_may_not_change_its_state(path):
     assert jm.summarize(jm.load(path, custom("a")))["x"].tolist() == [1.5, -2]
     with pytest.raises(ValueError, match="'x' was saved with the state"):
         jm.load(path, custom("b"))
+    with pytest.raises(ValueError, match=r"setting=0.*setting=5"):
+        jm.load(path, custom("a", default=5))
 
 
 def test_a_cut_or_damaged_file_never_loads_wrongly(path):

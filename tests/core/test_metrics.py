@@ -129,6 +129,9 @@ def test_misused_leading_axes():
     assert jm.summarize(plain.split(1).split(1).update({"x": 2.0}))["x"].tolist() == [[2]]
     with pytest.raises(ValueError, match=r"'x' to a state with leading axes \(2,\)"):
         plain.split(2).update({"x": jnp.ones(2)})
+    with pytest.raises(ValueError, match=r"'a' was cut.*split\(n\)"):
+        two_keys = jm.Metrics({"a": jm.Mean(), "b": jm.Mean()})
+        jax.pmap(lambda state: state.update({"a": 1.0}))(two_keys)
     with pytest.raises(ValueError, match="Cannot combine axis 0"):
         plain.combine()
     with pytest.raises(ValueError, match="Cannot merge"):
@@ -140,19 +143,43 @@ def test_misused_leading_axes():
 
 
 def test_a_metric_that_changes_its_state_type_is_named():
-    @dataclasses.dataclass(frozen=True)
-    class Drifting(jm.Metric):
+    class Drifting(Total):
         def init(self):
             return jnp.int32(0)
 
-        def update(self, state, batch):
-            return state + batch.values.sum()
+    with pytest.raises(TypeError, match=r"Drifting\(.*must return.*int32.*float32"):
+        jm.Metrics().log("x", 1.0, Drifting())
 
-        def merge(self, a, b):
-            return a + b
+
+@dataclasses.dataclass(frozen=True)
+class Total(jm.Metric):
+    def init(self):
+        return jnp.zeros(())
+
+    def update(self, state, batch):
+        return state + batch.values.sum()
+
+    def merge(self, a, b):
+        return a + b
+
+    def compute(self, state):
+        return state
+
+
+def test_settings_that_are_not_fields_still_tell_metrics_apart():
+    class Scaled(Total):
+        def __init__(self, scale):
+            self.scale = scale
 
         def compute(self, state):
-            return state
+            return state * self.scale
 
-    with pytest.raises(TypeError, match=r"Drifting\(.*must keep"):
-        jm.Metrics().log("x", 1.0, Drifting())
+    metrics = jm.Metrics({"a": Scaled(1), "b": Scaled(10)}).update({"a": 1.0, "b": 1.0})
+    assert jm.summarize(metrics) == {"a": 1, "b": 10}
+
+
+def test_a_default_that_would_be_ignored_raises():
+    with pytest.raises(TypeError, match="lifetime without an annotation"):
+
+        class Kept(Total):
+            lifetime = True

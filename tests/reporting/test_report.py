@@ -176,6 +176,12 @@ def test_write_takes_a_snapshot_of_host_and_device_values(reporter, written):
     assert (record.step, record.run, record.kinds["eval/a/array"]) == (3, "x", "series")
 
 
+def test_write_takes_binned_counts(reporter, written):
+    reporter.write({"h": np.array([0, 300, 0])}, 0, prefix="p", edges={"h": np.array([0, 1])})
+    (record,) = written()
+    assert (record.kinds, record.edges) == ({"p/h": "histogram"}, {"p/h": (0.0, 1.0)})
+
+
 def test_time_puts_the_mean_on_the_next_record(memory, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

@@ -6,13 +6,31 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import CASES, of_valid
+from tests.catalogue import CASES, ema, of_valid, summary
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_metric_follows_the_laws(name):
     metric, reference, sample, rtol = CASES[name]
     jm.testing.check_metric(metric, reference=reference, sample=sample, rtol=rtol)
+
+
+def weighted_summary(values, valid, weights):
+    x, w = values[valid], weights[valid]
+    mean = np.average(x, weights=w)
+    variance = np.average((x - mean) ** 2, weights=w)
+    return summary(x) | {"sum": x @ w, "mean": mean, "var": variance, "std": variance**0.5}
+
+
+def weighted_ema(values, valid, weights):
+    return ema(0.3)(values * weights, valid) / ema(0.3)(weights, valid)
+
+
+@pytest.mark.parametrize(
+    ("metric", "reference"), [(jm.Summary(), weighted_summary), (jm.Ema(0.3), weighted_ema)]
+)
+def test_the_laws_hold_with_weights(metric, reference):
+    jm.testing.check_metric(metric, reference=reference, weighted=True)
 
 
 def test_the_sweep_covers_the_whole_catalogue():

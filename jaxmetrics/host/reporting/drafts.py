@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax
@@ -92,7 +92,7 @@ def drafts_of(
     return drafts
 
 
-def frozen(results: Any, kinds: Mapping[str, Kind] | None = None) -> HostResults:
+def frozen(results: Any, kinds: Any = None, edges: Any = None) -> HostResults:
     """Flat results that the caller can no longer change or donate."""
     values = keys.flatten(results)
     keys.check_no_parents(values)
@@ -100,16 +100,17 @@ def frozen(results: Any, kinds: Mapping[str, Kind] | None = None) -> HostResults
         raise TypeError(
             f"Expected a dict, but got {results!r:.80}. Pass Metrics to Reporter.report."
         )
-    kinds = keys.flatten(kinds or {})
+    edges = {key: tuple(map(float, each)) for key, each in keys.flatten(edges or {}).items()}
+    kinds = keys.flatten(kinds or {}) | dict.fromkeys(edges, "histogram")
     for key, kind in kinds.items():
         if key not in values:
-            raise KeyError(f"kinds= names the unknown key {key!r}. {keys.suggestion(key, values)}")
+            raise KeyError(f"The results have no key {key!r}. {keys.suggestion(key, values)}")
         if kind not in get_args(Kind):
             raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {get_args(Kind)}.")
     return HostResults(
         {key: _copied(key, value) for key, value in values.items()},
         {**getattr(results, "kinds", {}), **kinds},  # as MetricsLogger's results carry them
-        dict(getattr(results, "edges", {})),
+        {**getattr(results, "edges", {}), **edges},
     )
 
 

@@ -136,15 +136,17 @@ class Reporter:
         prefix: keys.Key = "",
         run: Run = None,
         kinds: Mapping[str, Kind] | None = None,
+        edges: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
-        """Queues a nested dict of numbers, arrays and text as one record.
+        """Queues a nested dict of numbers, arrays and text as one record. NaN means no data.
 
-        `kinds` says, by slash-separated key, how to show an array; see `Record`.
+        `kinds` says, by key, how to show an array; see `Record`. A `"histogram"` is made from raw
+        values. To write counts that are already binned, give their `edges` instead.
         """
         self._check_usable()
         asked, run = Request(request.checked_prefix(prefix)), request.checked_run(run)
         steps = drafts.steps_along(request.checked_step(step), (), ())
-        kept = drafts.frozen(results, kinds)
+        kept = drafts.frozen(results, kinds, edges)
 
         def prepare() -> list[Draft]:
             kept.values = {key: drafts.on_host(value) for key, value in kept.values.items()}
