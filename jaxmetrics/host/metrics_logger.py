@@ -1,6 +1,7 @@
 """`MetricsLogger`, a mutable logger for plain Python code with the interface of RLlib's."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -14,12 +15,34 @@ from jaxmetrics.core.metrics import Metrics, entries_of
 from jaxmetrics.host.logged import device
 from jaxmetrics.host.logged import state as stored
 from jaxmetrics.host.logged.book import Book
-from jaxmetrics.host.logged.handover import Results, handovers_of
+from jaxmetrics.host.logged.handover import Share
+from jaxmetrics.host.logged.results import Results, shares_of, taken_apart
 from jaxmetrics.host.logged.settings import Options, Settings, parse
 from jaxmetrics.host.logged.track import Track, reducer_for
 from jaxmetrics.host.results import require_concrete
 
-_REQUIRED: Any = object()
+
+class _Default:
+    """A default that can be told from any argument."""
+
+    def __init__(self, shown: str) -> None:
+        self._shown = shown
+
+    def __repr__(self) -> str:
+        return self._shown
+
+
+_REQUIRED: Any = _Default("<required>")
+_MEAN: Any = _Default("'mean'")
+_DEFAULTS = {
+    "reduce": _MEAN,
+    "window": None,
+    "ema_coeff": None,
+    "clear_on_reduce": None,
+    "with_throughput": False,
+    "percentiles": None,
+}
+_NO_OPTIONS = tuple(_DEFAULTS.values())
 
 
 class MetricsLogger:
@@ -40,7 +63,18 @@ class MetricsLogger:
         self._book = Book(self._lock)
         self._spelt: dict[Key, Track] = {}  # tracks of host values, by their keys as given
 
-    def log_value(self, key: Key, value: Any, **options: Unpack[Options]) -> None:
+    def log_value(
+        self,
+        key: Key,
+        value: Any,
+        *,
+        reduce: str | None = _MEAN,
+        window: int | float | None = None,
+        ema_coeff: float | None = None,
+        clear_on_reduce: bool | None = None,
+        with_throughput: bool = False,
+        percentiles: Sequence[float] | bool | None = None,
+    ) -> None:
         """Logs a number, an array of observations, or an item. It does not wait for a device.
 
         The first call fixes a key's options; later ones may leave them out.
@@ -58,14 +92,18 @@ class MetricsLogger:
             with_throughput: For a sum, also give its growth per second as `<key>_throughput`.
             percentiles: From 0 to 100, or True for 0, 50, 75, 90, 95, 99 and 100.
         """
+        spelling = reduce, window, ema_coeff, clear_on_reduce, with_throughput, percentiles
         try:
             track = self._spelt[key]
-            checked = not options or options == track.options
+            checked = spelling == track.spelling or spelling == _NO_OPTIONS
         except (KeyError, TypeError, ValueError):
             checked = False
         if not checked:
-            self._log({keys.as_key(key): value}, options)
-            self._spelt[key] = self._book.tracks[keys.as_key(key)]
+            name, options = keys.as_key(key), _given(dict(zip(_DEFAULTS, spelling, strict=True)))
+            with self._lock:
+                self._log({name: value}, options)
+                track = self._spelt[key] = self._book.tracks[name]
+                track.spelling = spelling
         elif type(value) is float or type(value) is int:
             buffer = track.buffer
             buffer.append(value)
@@ -79,14 +117,13 @@ class MetricsLogger:
     ) -> None:
         """`log_value` for each leaf of a nested dict, under `key`. If one is refused, all are.
 
-        What a `reduce()` returned is merged instead, with the settings that it carries.
+        What a `reduce()` returned, or a branch of it, is merged with the settings that it carries.
         """
-        if isinstance(values, Results):
-            self.merge_and_log_n_dicts([values], key=key)
-        elif isinstance(values, Mapping):
-            self._log(keys.flatten(values, _prefix(key)), options)
-        else:
+        if not isinstance(values, Mapping):
             raise TypeError(f"log_dict expects a dict, but got {values!r:.80}. Use log_value.")
+        shares, plain = taken_apart(values, _prefix(key))
+        with self._lock:
+            self._log(plain, options, shares)
 
     @contextlib.contextmanager
     def log_time(
@@ -166,14 +203,14 @@ class MetricsLogger:
     def merge_and_log_n_dicts(
         self, results: Iterable[Mapping[str, Any]], *, key: Key | None = None
     ) -> None:
-        """Takes in what workers' `reduce()` returned, under `key`. Each value counts once.
+        """Takes in what workers' `reduce()` returned, or branches of it. Each value counts once.
 
         EMAs and lifetime device keys become the merge of these workers', so pass all workers in
         one call. A result that was merged before may be passed again.
         """
-        handovers = handovers_of(results)
+        shares = shares_of(results, _prefix(key))
         with self._lock:
-            self._book.merge(handovers, _prefix(key))
+            self._book.merge(shares, {})
 
     log_n_dicts = aggregate = merge_and_log_n_dicts
 
@@ -256,28 +293,33 @@ class MetricsLogger:
     def __repr__(self) -> str:
         return f"MetricsLogger(keys={list(self._book.tracks)})"
 
-    def _log(self, values: dict[str, Any], options: Options) -> None:
-        with self._lock:
-            tracks, settings, entries = self._book.tracks, {}, {}
-            for name, value in values.items():
-                settings[name] = self._settings(name, options)
-                reducer = tracks[name].reducer if name in tracks else reducer_for(settings[name])
-                entries[name] = reducer.capture(name, value)
-            if not settings.keys() <= tracks.keys():
-                self._book.declare(settings)
-            for name, entry in entries.items():
-                tracks[name].options = options or tracks[name].options
-                tracks[name].append(entry)
+    def _log(self, values: dict[str, Any], options: Options, shares: Sequence[Share] = ()) -> None:
+        tracks, settings, entries = self._book.tracks, {}, {}
+        for name, value in values.items():
+            settings[name] = self._settings(name, options)
+            reducer = tracks[name].reducer if name in tracks else reducer_for(settings[name])
+            entries[name] = reducer.capture(name, value)
+        if shares:
+            self._book.merge(shares, settings)
+        elif not settings.keys() <= tracks.keys():
+            self._book.declare(settings)
+        for name, entry in entries.items():
+            tracks[name].append(entry)
 
     def _settings(self, name: str, options: Options) -> Settings:
         """The key's own settings if it has some, with a warning if the options differ."""
         track = self._book.tracks.get(name)
         if track is None:
             return parse(name, options)
+        if track.settings.statistic == "ratio":
+            raise ValueError(f"Key {name!r} is the throughput of a timed block. Use another key.")
+        spelling = tuple((_DEFAULTS | options).values())
         with contextlib.suppress(ValueError):  # percentiles may be an array
-            if not options or options == track.options:
+            if spelling in (_NO_OPTIONS, track.spelling):
                 return track.settings
         asked = parse(name, options)
+        if options.get("clear_on_reduce") is None and options.get("reduce") != "lifetime_sum":
+            asked = dataclasses.replace(asked, clear=track.settings.clear)
         gains_throughput = asked.throughput and not track.settings.throughput
         if track.settings.recipe is None and (asked != track.settings or gains_throughput):
             warnings.warn(
@@ -285,7 +327,12 @@ class MetricsLogger:
                 f"{asked}. Use another key, or delete this one first.",
                 stacklevel=4,
             )
+        track.spelling = spelling
         return track.settings
+
+
+def _given(options: dict[str, Any]) -> Any:
+    return {name: value for name, value in options.items() if value is not _DEFAULTS[name]}
 
 
 def _prefix(key: Key | None) -> str:

@@ -6,7 +6,6 @@ The functions here act on the logger of the latest `init`.
 from jaxmetrics.logs.declarations import Episodic, Rate, Smoothed
 from jaxmetrics.logs.handlers import TRACE, WriterHandler
 from jaxmetrics.logs.logger import Logger
-from jaxmetrics.logs.pickles import PickleHandler
 from jaxmetrics.logs.registry import close, getLogger, init
 from jaxmetrics.logs.shortcuts import (
     add_metrics,
@@ -27,7 +26,6 @@ __all__ = [
     "TRACE",
     "Episodic",
     "Logger",
-    "PickleHandler",
     "Rate",
     "Smoothed",
     "WriterHandler",

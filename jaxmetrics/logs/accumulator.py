@@ -81,12 +81,14 @@ class Accumulator:
             for reader, entry in zip(plan, entries, strict=True):
                 reader.meter.add(entry)
 
-    def read(self) -> HostResults:
+    def read(self, *, reset: bool = False) -> HostResults:
         results = HostResults()
         with self._lock:
             for reader in self._readers.values():
                 if reader.meter.fed:
                     reader.meter.report(results)
+            if reset:  # under the same lock, or another thread's puts could fall between
+                self.reset()
         return results
 
     def reset(self) -> None:

@@ -68,9 +68,8 @@ class Logger(logging.LoggerAdapter):
     def trace_and_log(self, step: int, *, reset: bool = True) -> dict[str, Any]:
         """Traces the summary, logs it as a line of text, resets if asked, and returns it."""
         step = _checked_step(step)
-        summary = self.summarize()
-        if reset:
-            self.reset()
+        self._summary = self._accumulator.read(reset=reset)
+        summary = keys.nest(self._summary.values)
         record = self._record(step, summary)
         cells = [f"{entry.key}={console_text.describe(entry)}" for entry in entries(record)]
         self.info("%s", console_text.printable("  ".join([f"step {step:,}", *cells])))
@@ -81,13 +80,14 @@ class Logger(logging.LoggerAdapter):
         given, summary = keys.flatten(values), self._summary
         keys.check_no_parents(given)
         # `**summary` passes only the values on, so its histograms and series are known by identity.
-        same = [key for key in summary.kinds if given.get(key) is summary.values[key]]
+        known = {id(summary.values[key]): key for key in summary.kinds}
+        same = {key: known[id(each)] for key, each in given.items() if id(each) in known}
         return Record(
             _checked_step(step),
             keys.nest({key: on_host(capture_item(key, each)) for key, each in given.items()}),
             time=time.time(),
-            kinds={key: summary.kinds[key] for key in same},
-            edges={key: summary.edges[key] for key in same if key in summary.edges},
+            kinds={key: summary.kinds[was] for key, was in same.items()},
+            edges={key: summary.edges[was] for key, was in same.items() if was in summary.edges},
         )
 
     def _emit(self, record: Record) -> None:

@@ -19,7 +19,7 @@ from jaxmetrics.host.logged.windows import Numbers
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
 from jaxmetrics.stats.ratio import Ratio
-from jaxmetrics.stats.simple import Counter, Max, Min, Sum, require_integers
+from jaxmetrics.stats.simple import Counter, Max, Min, Sum
 from jaxmetrics.stats.window import Window
 
 _STATISTICS = {Sum: "sum", Counter: "sum", Mean: "mean", Min: "min", Max: "max", Ratio: "ratio"}
@@ -94,7 +94,7 @@ class Counted(Tracked):
         entry = super().capture(value)
         if type(entry) is not int:
             numbers = entry.array if isinstance(entry, Deferred) else np.asarray(entry)
-            require_integers(Counter(), self.key, numbers, ", or declare Sum(lifetime=True)")
+            Counter()._coerce(self.key, numbers)
         return entry
 
 

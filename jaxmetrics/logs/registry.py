@@ -1,6 +1,7 @@
 """Finds loggers, and gives them their handlers."""
 
 import contextlib
+import copyreg
 import logging
 import os
 import sys
@@ -36,6 +37,10 @@ def getLogger(name: str | None = None) -> Logger:
         if name not in _loggers:
             _loggers[name] = Logger(logging.getLogger(name))
         return _loggers[name]
+
+
+# Like a standard logger, it is pickled and copied as its name.
+copyreg.pickle(Logger, lambda log: (getLogger, (log.name,)))
 
 
 def init(

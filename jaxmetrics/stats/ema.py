@@ -56,15 +56,8 @@ class Ema(Metric):
         return self._blend(state, batch, gain, keep, lose)
 
     def extend(self, state: Average, batch: Batch) -> Average:
-        xp = namespace(batch.values)
-        decay = math.log1p(-self.coeff) if self.coeff < 1 else _LOG_OF_ZERO
-        fed = batch.valid.any(axis=1)
-        rank = xp.cumsum(fed, dtype=np.int32)
-        later = (rank[-1] - rank).astype(batch.values.dtype)
-        gain = xp.exp(decay * later)
-        gain = xp.where(state.started | (rank > 1), self.coeff * gain, gain)
-        total = decay * rank[-1].astype(batch.values.dtype)
-        return self._blend(state, batch, gain[:, None], xp.exp(total), -xp.expm1(total))
+        gain, keep, lose = self._gains(batch.valid.any(axis=1), state.started, batch.values)
+        return self._blend(state, batch, gain[:, None], keep, lose)
 
     def merge(self, a: Average, b: Average) -> Average:
         return Average(a.sums.plus(b.sums), a.started | b.started)
@@ -76,11 +69,26 @@ class Ema(Metric):
     def compute(self, state: Average) -> Array:
         return state.sums.value()
 
+    def _gains(self, fed: Array, started: Array, like: Array) -> tuple[Array, Array, Array]:
+        """Each tick's weight after a run of ticks, and what the old sums keep and lose."""
+        xp = namespace(like)
+        decay = math.log1p(-self.coeff) if self.coeff < 1 else _LOG_OF_ZERO
+        rank = xp.cumsum(fed, dtype=np.int32)
+        later = (rank[-1] - rank).astype(like.dtype)
+        gain = xp.exp(decay * later)
+        gain = xp.where(started | (rank > 1), self.coeff * gain, gain)
+        total = decay * rank[-1].astype(like.dtype)
+        return gain, xp.exp(total), -xp.expm1(total)
+
     def _blend(
         self, state: Average, batch: Batch, gain: Array, keep: Array, lose: Array
     ) -> Average:
         """`keep` times the old sums, plus the observations weighed by `gain`."""
-        old = Quotient(*(total.decayed(keep, lose) for total in state.sums))
+        old = decayed(state.sums, keep, lose)
         weights = batch.weights * gain
         new = Quotient.of(Batch(*(x.reshape(-1) for x in (batch.values, batch.valid, weights))))
         return Average(old.plus(new), state.started | batch.valid.any())
+
+
+def decayed(sums: Quotient, keep: Array, lose: Array) -> Quotient:
+    return Quotient(sums.total.decayed(keep, lose), sums.weight.decayed(keep, lose))

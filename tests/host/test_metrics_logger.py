@@ -59,6 +59,13 @@ def test_a_long_ema_matches_the_recurrence(logger):
     assert logger.peek("x") == pytest.approx(ema, rel=1e-12)
 
 
+def test_numpy_may_be_set_to_raise(logger):
+    with np.errstate(all="raise"):
+        for _ in range(1999):
+            logger.log_value("x", 1e-300, ema_coeff=0.9)
+        assert logger.reduce() == {"x": 1e-300}
+
+
 def test_arrays_count_as_on_the_device(logger):
     metrics = jm.Metrics({"ema": jm.Ema(0.25), "mean": jm.Mean(), "window": jm.Window(4)})
     masked = jm.Masked(np.array([[2, 4], [np.nan, np.nan]]), np.array([[True], [False]]))
@@ -132,13 +139,57 @@ def test_a_tracer_is_refused(logger, options, wrap):
         ({"percentiles": [150]}, "0 to 100"),
         ({"percentiles": True, "reduce": "sum"}, "reduce='percentiles'"),
         ({"with_throughput": True}, "Only a sum"),
-        ({"windw": 3}, "Did you mean 'window'"),
     ],
 )
 def test_bad_options(logger, options, message):
-    with pytest.raises((ValueError, TypeError), match=f"'x'.*{message}"):
+    with pytest.raises(ValueError, match=f"'x'.*{message}"):
         logger.log_value("x", 1.0, **options)
     assert logger.reduce() == {}
+
+
+def test_a_misspelt_option(logger):
+    with pytest.raises(TypeError, match="'windw'"):
+        logger.log_value("x", 1.0, windw=3)
+    with pytest.raises(TypeError, match=r"'x'.*Did you mean 'window'"):
+        logger.log_dict({"x": 1.0}, windw=3)
+    assert logger.reduce() == {}
+
+
+def test_later_calls_may_leave_out_clear_on_reduce_but_not_change_the_statistic(logger, recwarn):
+    logger.log_value("x", 1, reduce="sum", clear_on_reduce=True)
+    logger.log_value("x", 2, reduce="sum")
+    logger.log_dict({"x": 3})
+    logger.log_value("x", 4)
+    assert not recwarn
+    for options in ({"reduce": "mean"}, {"reduce": "lifetime_sum"}, {"clear_on_reduce": False}):
+        with pytest.warns(UserWarning, match="'x' stays sum"):
+            logger.log_value("x", 0, **{"reduce": "sum"} | options)
+    assert (logger.reduce(), logger.reduce()) == ({"x": 10}, {"x": 0})
+
+
+@pytest.mark.parametrize("source", ["value", "metrics"])
+def test_ctrl_c_while_waiting_for_a_device_loses_nothing(logger, monkeypatch, source):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    if source == "value":
+        logger.log_value("x", jnp.float32(2), reduce="sum")
+    else:
+        logger.log_metrics(jm.Metrics({"x": jm.Sum()}).update({"x": 2.0}))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(np, "asarray", interrupt)
+        logger.reduce()
+    assert logger.reduce() == {"x": 2}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [*NUMERIC, {"percentiles": [50]}, {"ema_coeff": 1}])
+def test_the_largest_floats_give_no_warning_and_no_nan(logger, options):
+    root = jm.MetricsLogger()
+    for value in (1e308, np.full(3, 1e308), 1e308):
+        logger.log_value("x", value, **options)
+        root.aggregate([logger.reduce()])
+        assert jax.tree.leaves(root.reduce())[0] > 1e307
 
 
 def test_a_refused_call_changes_nothing(logger):
@@ -221,6 +272,13 @@ def test_set_value(logger):
     assert root.reduce() == {"ema": 60, "window": 60, "total": 8, "size": 7}
 
 
+def test_a_blocks_throughput_takes_no_values(logger):
+    with logger.log_time("t", key_for_unit_count="n", key_for_throughput="speed"):
+        pass
+    with pytest.raises(ValueError, match="'speed' is the throughput"):
+        logger.log_value("speed", 1.0)
+
+
 def test_a_block_that_raises_is_still_timed(logger):
     with pytest.raises(ZeroDivisionError), logger.log_time("t", reduce=None):
         print(1 / 0)
@@ -245,6 +303,9 @@ def test_results_reach_a_writer(logger, tmp_path):
             for value in values:
                 logger.log_value("values", value, reduce=None)
             reporter.write(pickle.loads(pickle.dumps(logger.reduce())), step)
+        logger.log_metrics(device, key="learner")
+        reporter.write(logger.reduce()["learner"], 2)
+    assert memory.records[2].edges == {"bins": (0, 1, 2)}
     kinds = memory.records[0].kinds
     assert (kinds["bins"], kinds["map"], kinds["values"]) == ("histogram", "image", "series")
     run = {key: values.tolist() for key, (_, values) in jm.read_run(tmp_path).items()}

@@ -142,6 +142,6 @@ def test_clashes_are_refused():
         logger.log_metrics(jm.Metrics({"host": jm.Ema(), "new": jm.Sum()}))
     with pytest.raises(TypeError, match="being traced"):
         jax.jit(logger.log_metrics)(metrics)
-    with pytest.raises(TypeError, match="Expected a Metrics"):
+    with pytest.raises(TypeError, match="Pass the Metrics state"):
         logger.log_metrics({"x": 1.0})
     assert logger.reduce() == {"x": 1, "host": 2}

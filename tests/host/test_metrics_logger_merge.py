@@ -1,6 +1,7 @@
 """Each value counts once, over any cycles, levels and restores."""
 
 import copy
+import itertools
 import json
 import math
 import pickle
@@ -176,8 +177,20 @@ def test_emas_weigh_each_worker_alike_at_any_depth():
     one = worker(0)
     first = one.reduce()
     one.log_value("x", 8)
-    root.aggregate([one.reduce(), first, worker(10).reduce()])
+    with pytest.warns(UserWarning, match="no longer include"):
+        root.aggregate([one.reduce(), first, worker(10).reduce()])
     assert root.peek("x") == 7
+
+
+def test_emas_merged_one_worker_at_a_time_warn_within_an_interval(recwarn):
+    root, workers = jm.MetricsLogger(), [having([1]), having([3])]
+    for worker in workers:
+        root.reduce()
+        root.log_dict(worker.reduce())
+        root.log_dict(worker.reduce())
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"\['x'\] no longer include.*in one call"):
+        root.log_dict(workers[0].reduce())
 
 
 def test_one_result_can_go_under_several_keys():
@@ -185,6 +198,82 @@ def test_one_result_can_go_under_several_keys():
     root.aggregate([result, copy.deepcopy(result), {}], key="all")
     root.log_dict(result, key=("worker", 0))
     assert root.reduce() == {"all": {"x": 2}, "worker": {"0": {"x": 2}}}
+
+
+def nested(steps, returns):
+    logger = jm.MetricsLogger()
+    logger.log_value("env/steps", steps, reduce="sum", with_throughput=True)
+    logger.log_value("env/episode/return", returns, **ALL)
+    logger.log_value("env/lag", steps, percentiles=[50])
+    logger.log_value("learner/loss", steps)
+    return logger
+
+
+def test_branches_merge_with_their_weights():
+    root, workers = jm.MetricsLogger(), [nested(10, [1, 1, 1, math.nan]), nested(20, 9)]
+    for _ in range(2):
+        branches = [pickle.loads(pickle.dumps(each.reduce()["env"])) for each in workers]
+        root.aggregate(branches, key="runners")
+        root.aggregate([each["episode"] for each in branches], key="runners/episode")
+    result = root.reduce()
+    assert result["runners"].pop("steps_throughput") > 0
+    assert result == {
+        "runners": {"steps": 30, "episode": {"return": 3}, "lag": {"50": 15}},
+        "_nonfinite": {"runners": {"episode": {"return": 1}}},
+    }
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("restore", [restored, lambda logger: logger])
+def test_a_result_and_its_branches_count_once(order, restore):
+    root, result = jm.MetricsLogger(), nested(10, 1).reduce()
+    parts = [(result, "w"), (result["env"], "w/env"), ({"env": result["env"]}, "w")]
+    for at in order:
+        root.aggregate([parts[at][0]], key=parts[at][1])
+        root = restore(root)
+    assert root.peek("w/env/steps") == 10
+    assert root.peek("w/learner") == {"loss": 10}
+
+
+def test_sibling_branches_can_be_pooled():
+    worker, root = jm.MetricsLogger(), jm.MetricsLogger()
+    for agent, value in (("a", 1), ("b", 5)):
+        worker.log_value((agent, "steps"), value, reduce="sum")
+        worker.log_value((agent, "loss"), value)
+    root.aggregate(worker.reduce().values())
+    assert root.reduce() == {"steps": 6, "loss": 3}
+
+
+def test_log_dict_merges_results_at_any_depth_and_logs_the_rest():
+    root, worker = jm.MetricsLogger(), nested(10, [1, math.nan])
+    for _ in range(3):
+        result = worker.reduce()
+        root.log_dict({"nested": {"w": result}, "count": 1}, reduce="sum")
+        root.log_dict(result["env"], key="branch", reduce="sum")
+        root.log_dict({**result})
+    for key in ("nested/w/env/steps", "branch/steps", "env/steps"):
+        assert root.peek(key) == 10
+    assert root.peek("count") == 3
+    worker.log_value("env/steps", 5)
+    with pytest.raises(ValueError, match="parent"):
+        root.log_dict({"nested": {"w": worker.reduce()}, "count/more": 1})
+    assert root.peek("nested/w/env/steps") == 10
+
+
+def test_edits_of_a_result_are_never_ignored():
+    root, result = jm.MetricsLogger(), nested(10, 1).reduce()
+    env = result.pop("env")
+    root.aggregate([result])
+    assert root.peek() == {"learner": {"loss": 10}}
+    root.aggregate([env], key="env")
+    assert root.peek("env/steps") == 10
+    for name in ("loss", "rate"):
+        edited = copy.deepcopy(result)
+        edited["learner"][name] = 0.5
+        with pytest.raises(TypeError, match=f"learner/{name}.*added or changed"):
+            root.aggregate([edited])
+    root.log_dict(edited)
+    assert root.peek("learner") == {"loss": 10, "rate": 0.5}
 
 
 def test_a_refused_merge_changes_nothing():

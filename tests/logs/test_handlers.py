@@ -169,3 +169,16 @@ raise KeyboardInterrupt
     assert texts(done.stdout) == ["no set-up"]
     assert len(pickle.loads((tmp_path / "dqn.pkl").read_bytes())["loss"]) == 205
     assert points(tmp_path)["loss"][1] == list(range(205))
+
+
+def test_a_summary_keeps_its_kinds_under_another_key(name):
+    log = logs.init(name, writers=[memory := jm.writers.Memory()])
+    log.add_metrics({"x": jm.Histogram([0, 1])})
+    log.put(x=0.5)
+    log.trace(step=1, train=log.summarize())
+    assert memory.records[0].kinds["train/x"] == "histogram"
+    assert memory.records[0].edges == {"train/x": (0, 1)}
+
+
+def test_an_object_that_holds_a_logger_can_be_pickled(log):
+    assert pickle.loads(pickle.dumps({"log": log}))["log"] is log

@@ -1,5 +1,6 @@
 import math
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +141,15 @@ def test_bad_declarations(log, declaration, message):
         log.add_metrics(declaration)
     with pytest.raises(KeyError, match="add_metrics"):
         log.put(x=1)
+
+
+def test_trace_and_log_loses_no_put_of_another_thread(log):
+    log.add_metrics({"n": jm.Sum()})
+    thread, total = threading.Thread(target=lambda: [log.put(n=1) for _ in range(50_000)]), 0
+    thread.start()
+    while thread.is_alive():
+        total += log.trace_and_log(0).get("n", 0)
+    assert total + log.summarize().get("n", 0) == 50_000
 
 
 def test_memory_stays_flat_over_a_million_values(log):

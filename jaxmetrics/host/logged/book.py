@@ -7,13 +7,13 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from jaxmetrics.core import keys
 from jaxmetrics.core.results import HostResults
 from jaxmetrics.host.logged.device import Taken
-from jaxmetrics.host.logged.handover import Handover, Ledger, Results, random_name
+from jaxmetrics.host.logged.handover import Handover, Ledger, Share, random_name
 from jaxmetrics.host.logged.rates import Rates, throughput_key
+from jaxmetrics.host.logged.reducers import Part
+from jaxmetrics.host.logged.results import Results
 from jaxmetrics.host.logged.settings import Settings
 from jaxmetrics.host.logged.track import News, Track, reducer_for
 
@@ -31,7 +31,7 @@ class Book:
         self._names: set[str] = set()  # the keys, and their throughputs
         self._parents: set[str] = set()
         self._device_states: collections.deque[tuple[str, list[Taken]]] = collections.deque()
-        self._holders: dict[str, set[str]] = {}  # whose snapshots make each lifetime device key
+        self._holders: dict[str, set[str]] = {}  # whose snapshots make each key
         self._name, self._serial = random_name(), 0
 
     @property
@@ -78,8 +78,7 @@ class Book:
         """Makes one entry a key's only value."""
         track = self.tracks[key]
         track.fold()
-        with np.errstate(all="ignore"):
-            part, skipped = track.reducer.fold([entry], None)
+        part, skipped = track.reducer.fold([entry], None)
         if track.settings.is_total and not track.settings.clear:
             track.held = part
             track.absorb(None, skipped)
@@ -133,44 +132,48 @@ class Book:
             self.ledger.send(),
         )
         self.rates.start_interval(self.tracks, end)
-        for track in self.tracks.values():
+        for key, track in self.tracks.items():
             track.clear()
-        return Results.of(results, handover)
+            if track.settings.recipe is None or track.settings.clear:
+                self._holders.pop(key, None)  # each interval may average other workers
+        return Results.of(results, handover, self._parents)
 
-    def merge(self, handovers: Sequence[Handover], prefix: str) -> None:
-        settings: dict[str, Settings] = {}
-        for handover in handovers:
-            for key, each in handover.settings.items():
-                _check_same(keys.join(prefix, key), settings.setdefault(key, each), each)
+    def merge(self, shares: Sequence[Share], beside: Mapping[str, Settings]) -> None:
+        """Takes in the shares and declares the keys `beside` them, or does neither."""
+        settings = dict(beside)
+        snapshots: dict[str, dict[tuple[str, str], Part]] = collections.defaultdict(dict)
+        for handover, routes in shares:
+            for source, key in routes.items():
+                each = handover.settings[source]
+                _check_same(key, settings.setdefault(key, each), each)
+                if source in handover.snapshots:
+                    snapshots[key][handover.sender, source] = None  # this fixes their order
+        for handover, routes in sorted(shares, key=lambda each: each.handover.serial):
+            for source in routes.keys() & handover.snapshots.keys():
+                snapshots[routes[source]][handover.sender, source] = handover.snapshots[source]
         self.settle()
-        parcels, names = self.ledger.unseen(handovers, prefix)
-        newest = {each.sender: each for each in sorted(handovers, key=lambda each: each.serial)}
-        latest = [newest[sender] for sender in dict.fromkeys(each.sender for each in handovers)]
+        parcels, names = self.ledger.unseen(shares, settings)
         pooled = {}
         for key, each in settings.items():
-            reducer, news = reducer_for(each), [parcel[key] for parcel in parcels if key in parcel]
-            parts = [one.part for one in news]
-            if reducer.is_snapshot:
-                parts = [handover.snapshots.get(key) for handover in latest]
-            with np.errstate(all="ignore"):
-                pooled[key] = reducer.pool(parts), sum(one.skipped for one in news)
-        self.declare({keys.join(prefix, key): each for key, each in settings.items()})
+            news = [parcel[key] for parcel in parcels if key in parcel]
+            parts = [*snapshots[key].values()] if key in snapshots else [one.part for one in news]
+            pooled[key] = reducer_for(each).pool(parts), sum(one.skipped for one in news)
+        self.declare(settings)
         self.ledger.remember(names)
         for key, (part, skipped) in pooled.items():
-            self.tracks[keys.join(prefix, key)].absorb(part, skipped)
-        self._note_holders(
-            {
-                keys.join(prefix, key): {each.sender for each in latest if key in each.snapshots}
-                for key, each in settings.items()
-                if each.recipe is not None and not each.clear
-            }
-        )
+            self.tracks[key].absorb(part, skipped)
+        self._note_holders({key: {sender for sender, _ in each} for key, each in snapshots.items()})
 
     def _take_in_device_states(self, keep: int) -> None:
         while len(self._device_states) > keep:
             prefix, taken = self._device_states.popleft()
+            try:
+                rows = [row for group in taken for row in group.rows()]
+            except KeyboardInterrupt:
+                self._device_states.appendleft((prefix, taken))
+                raise
             holders = {}
-            for key, part, skipped in (row for group in taken for row in group.rows()):
+            for key, part, skipped in rows:
                 track = self.tracks[keys.join(prefix, key)]
                 track.absorb(part, skipped)
                 if not track.settings.clear:
@@ -182,10 +185,10 @@ class Book:
         self._holders |= holders
         if shrunk:
             warnings.warn(
-                f"The lifetime device keys {shrunk[:8]} no longer include a logger that they did "
-                "before, since each merge replaces them. Unless that logger was restarted, pass "
-                "every worker's latest result in one call (a repeated result counts once), or "
-                "give each logger a key of its own.",
+                f"The keys {shrunk[:8]} no longer include a logger that they did before, since "
+                "each merge replaces EMAs and lifetime device keys. Unless that logger was "
+                "restarted, pass every worker's latest result in one call (a repeated result "
+                "counts once), or give each logger a key of its own.",
                 stacklevel=4,
             )
 

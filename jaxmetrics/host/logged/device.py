@@ -102,7 +102,8 @@ class States(Reducer):
     def report(self, key: str, part: Part, into: HostResults) -> None:
         arrays = kernels.empty(self._recipe, 1) if part is None else part
         layout = Layout(self._recipe, (Entry(key, self._recipe.metric, (key,)),))
-        Readings(fetch(kernels.read(self._recipe, arrays)), layout).on_host(into)
+        with np.errstate(all="ignore"):
+            Readings(fetch(kernels.read(self._recipe, arrays)), layout).on_host(into)
 
     def encode(self, part: Part) -> Any:
         return {name: base64.b64encode(array.tobytes()).decode() for name, array in part.items()}

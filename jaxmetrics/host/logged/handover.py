@@ -4,20 +4,15 @@ New values travel in parcels. A parcel has a random name and never changes, so a
 one that it has met before: in a repeated result, or in one from a logger that was restored.
 """
 
-import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-import jax
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import Kind
-from jaxmetrics.core.results import HostResults
 from jaxmetrics.host.logged.reducers import Part
 from jaxmetrics.host.logged.settings import Settings
-from jaxmetrics.host.logged.track import News, Track, reducer_for
+from jaxmetrics.host.logged.track import NO_NEWS, News, Track, reducer_for
 
 Parcel = dict[str, News]
 
@@ -30,8 +25,7 @@ def random_name() -> str:
     return os.urandom(8).hex()
 
 
-@dataclasses.dataclass(frozen=True)
-class Handover:
+class Handover(NamedTuple):
     """The state that a result carries. `serial` counts its sender's results."""
 
     sender: str
@@ -41,50 +35,19 @@ class Handover:
     parcels: dict[str, Parcel]
 
 
-class Results(dict[str, Any]):
-    """A nested dict of results that also carries what is needed to merge and to write it.
+class Share(NamedTuple):
+    """The keys of a handover that one merge takes, and the keys that they go to."""
 
-    Attributes:
-        kinds: As in `Record`, for the keys whose kind cannot be inferred.
-        edges: As in `Record`.
-    """
+    handover: Handover
+    routes: dict[str, str]
 
-    kinds: dict[str, Kind]
-    edges: dict[str, tuple[float, ...]]
-    _handover: Handover
-
-    @classmethod
-    def of(cls, flat: HostResults, handover: Handover) -> "Results":
-        results = cls(keys.nest(flat.values))
-        results.kinds, results.edges, results._handover = flat.kinds, flat.edges, handover
-        return results
-
-
-def _children(results: Any) -> tuple[list[Any], tuple[str, ...]]:
-    names = tuple(sorted(results))
-    return [(jax.tree_util.DictKey(name), results[name]) for name in names], names
-
-
-def _plain_dict(names: tuple[str, ...], values: Iterable[Any]) -> Any:
-    return dict(zip(names, values, strict=True))
-
-
-# Otherwise `jax.tree.map` would take a dict's subclass for a leaf.
-jax.tree_util.register_pytree_with_keys(Results, _children, _plain_dict)
-
-
-def handovers_of(results: Iterable[Any]) -> list[Handover]:
-    if isinstance(results, Mapping):
-        raise TypeError("Expected a list of results, but got one dict. Pass [result].")
-    results = [each for each in results if not (type(each) is dict and not each)]
-    for each in results:
-        if not isinstance(each, Results):
-            raise TypeError(
-                f"Only what reduce() returned can be merged, but got {each!r:.80}. A copy made "
-                "with dict(), a branch, JSON and peek() hold the numbers without their weights. "
-                "Pass the whole result (it pickles), or log plain numbers with log_dict."
-            )
-    return [each._handover for each in results]
+    def marks(self, parcel: str) -> Iterator[tuple[str, str, str | None]]:
+        """Each key, with the names that say it was counted: with its branch, or with all keys."""
+        for source, target in self.routes.items():
+            branch, place = source.rpartition("/")[0], target.rpartition("/")[0]
+            prefix = f"/{target}".removesuffix(f"/{source}")
+            whole = None if prefix == f"/{target}" else parcel + prefix
+            yield source, f"{keys.join(parcel, place)}//{branch}", whole
 
 
 class Ledger:
@@ -97,11 +60,15 @@ class Ledger:
 
     def seal(self, tracks: Mapping[str, Track], *, saved: bool) -> None:
         """Packs the tracks' news. One that is `saved` may come back from a restored copy."""
-        news = {key: track.take_news() for key, track in tracks.items()}
-        if parcel := {key: each for key, each in news.items() if not each.is_empty}:
+        parcel = {}
+        for key, track in tracks.items():
+            if not track.news.is_empty:
+                parcel[key], track.news = track.news, NO_NEWS
+        if parcel:
             name = (_SAVED if saved else _REDUCED) + random_name()
             self.unsent[name] = parcel
-            self.remember([name] if saved else [])
+            if saved:
+                self.remember([name])
         if len(self.unsent) > _MOST_UNSENT:
             first, second, *_ = self.unsent
             settings = {key: track.settings for key, track in tracks.items()}
@@ -117,17 +84,28 @@ class Ledger:
             for name, parcel in self.unsent.items()
         }
 
-    def unseen(self, handovers: Sequence[Handover], prefix: str) -> tuple[list[Parcel], list[str]]:
+    def unseen(
+        self, shares: Sequence[Share], settings: Mapping[str, Settings]
+    ) -> tuple[list[Parcel], list[str]]:
         """Each sender's uncounted news as one parcel, and the names to remember afterward."""
         names: dict[str, None] = {}
-        by_sender: dict[str, list[Parcel]] = {each.sender: [] for each in handovers}
-        settings = {key: value for each in handovers for key, value in each.settings.items()}
-        for handover in sorted(handovers, key=lambda each: each.serial):
+        taken: set[tuple[str, str, str]] = set()
+        by_sender: dict[str, list[Parcel]] = {each.handover.sender: [] for each in shares}
+        for share in sorted(shares, key=lambda each: each.handover.serial):
+            handover, routes = share
             for name, parcel in handover.parcels.items():
-                name = keys.join(name, prefix)
-                if name not in names and name not in self.seen[name[0]]:
-                    by_sender[handover.sender].append(parcel)
-                names[name] = None
+                seen, marks, new = self.seen[name[0]], list(share.marks(name)), {}
+                for key, branch, whole in marks:
+                    counted = branch in seen or whole in seen or (name, key, routes[key]) in taken
+                    if key in parcel and not counted:
+                        new[routes[key]] = parcel[key]
+                        taken.add((name, key, routes[key]))
+                by_sender[handover.sender].append(new)
+                whole, *others = {mark[2] for mark in marks}
+                if whole and not others and len(routes) == len(handover.settings):
+                    names[whole] = None
+                else:
+                    names |= dict.fromkeys(mark[1] for mark in marks)
         return [_joined(parcels, settings) for parcels in by_sender.values()], list(names)
 
     def remember(self, names: Sequence[str]) -> None:
@@ -144,7 +122,7 @@ def _joined(parcels: list[Parcel], settings: Mapping[str, Settings]) -> Parcel:
 
     def join(earlier: Parcel, later: Parcel) -> Parcel:
         return earlier | {
-            key: earlier.get(key, News()).then(news, reducer_for(settings[key]))
+            key: earlier.get(key, NO_NEWS).then(news, reducer_for(settings[key]))
             for key, news in later.items()
         }
 

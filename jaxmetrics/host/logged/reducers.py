@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.batch import Batch, weighted_sum
+from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Total
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.core.results import HostResults
@@ -24,7 +24,7 @@ from jaxmetrics.host.logged.values import (
     integer_total,
     observe,
 )
-from jaxmetrics.stats.ema import Average, Ema
+from jaxmetrics.stats.ema import Ema, decayed
 from jaxmetrics.stats.simple import Max, Min, Sum
 
 Part = Any
@@ -90,35 +90,31 @@ class Reducer(abc.ABC):
         return functools.reduce(self._then, parts)
 
 
-def _batch(values: np.ndarray) -> Batch:
-    return Batch(values, *_all_valid(values.size), False)
+@np.errstate(all="ignore")  # an overflow reads as infinite
+def _total(values: np.ndarray) -> Total:
+    """`Total.sum_of` in Python's floats, on which all that follows is quicker."""
+    return Total.of(float(np.add.reduce(values)))
 
 
-@functools.lru_cache(maxsize=64)
-def _all_valid(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The flags and weights of a batch, as views that take no memory."""
-    return np.broadcast_to(True, size), np.broadcast_to(1.0, size)
+def _range(values: np.ndarray) -> tuple[float, float]:
+    return values.item(values.argmin()), values.item(values.argmax())  # quicker than min and max
 
 
-def _words(*totals: Total) -> tuple[float, ...]:
-    return tuple([float(word) for total in totals for word in (total.high, total.low)])
+def _words(sums: Quotient) -> tuple[float, ...]:
+    return sums.total.high, sums.total.low, sums.weight.high, sums.weight.low
 
 
 def _quotient(part: Part) -> Quotient:
-    return Quotient(Total(*part[:2]), Total(*part[2:4]))
-
-
-_NO_QUOTIENT = _quotient((0.0,) * 4)
+    return Quotient(Total(part[0], part[1]), Total(part[2], part[3]))
 
 
 class Sums(Reducer):
     """`(integers,)`, or `(integers, high, low)` once there has been a float."""
 
     def fold(self, entries: list[Any], held: Part) -> tuple[Part, int]:
-        new = observe(entries)
-        if new.values.size and (exact := integer_total(entries)) is not None:
-            return (exact,), new.skipped
-        return (self.summed(new, held) if new.values.size else None), new.skipped
+        part, skipped = super().fold(entries, held)
+        exact = None if part is None else integer_total(entries)
+        return (part if exact is None else (exact,)), skipped
 
     def report(self, key: str, part: Part, into: HostResults) -> None:
         into.values[key] = 0 if part is None else self.value(part)
@@ -127,12 +123,14 @@ class Sums(Reducer):
         return part[0] if len(part) == 1 else part[0] + Total(*part[1:]).rounded()
 
     def summed(self, new: Observations, held: Part) -> Part:
-        return 0, *_words(weighted_sum(_batch(new.values)))
+        total = _total(new.values)
+        return 0, total.high, total.low
 
     def _then(self, earlier: Part, later: Part) -> Part:
         floats = earlier[1:] or later[1:]
         if earlier[1:] and later[1:]:
-            floats = _words(_SUM.merge(Total(*earlier[1:]), Total(*later[1:])))
+            total = _SUM.merge(Total(*earlier[1:]), Total(*later[1:]))
+            floats = total.high, total.low
         return earlier[0] + later[0], *floats
 
 
@@ -147,7 +145,7 @@ class Extremes(Reducer):
         return float(self._metric.compute(part[0]))
 
     def summed(self, new: Observations, held: Part) -> Part:
-        return (float(self._metric.update(-math.inf, _batch(new.values))),)
+        return (float(self._metric.update(-math.inf, Batch(new.values, True, 1.0))),)
 
     def _then(self, earlier: Part, later: Part) -> Part:
         return (float(self._metric.merge(earlier[0], later[0])),)
@@ -164,12 +162,12 @@ class Means(Reducer):
         return mean if math.isinf(mean) else min(max(mean, part[4]), part[5])
 
     def summed(self, new: Observations, held: Part) -> Part:
-        sums = Quotient.of(_batch(new.values))
-        return *_words(*sums), float(new.values.min()), float(new.values.max())
+        sums = Quotient(_total(new.values), Total.of(float(new.values.size)))
+        return *_words(sums), *_range(new.values)
 
     def _then(self, earlier: Part, later: Part) -> Part:
         sums = _MEAN.merge(_quotient(earlier), _quotient(later))
-        return *_words(*sums), min(earlier[4], later[4]), max(earlier[5], later[5])
+        return *_words(sums), min(earlier[4], later[4]), max(earlier[5], later[5])
 
 
 class Emas(Means):
@@ -177,27 +175,31 @@ class Emas(Means):
 
     is_snapshot = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._metric = Ema(settings.ema_coeff or 0.0)
-
+    @np.errstate(all="ignore")  # the oldest weights underflow
     def summed(self, new: Observations, held: Part) -> Part:
-        values, weights = new.values, np.ones(new.values.size)
-        if new.ticks is not None:  # an array is one tick, as on the device
-            ticks = np.unique(new.ticks, return_inverse=True)[1]
-            weights = np.bincount(ticks).astype(np.float64)
-            values = np.bincount(ticks, values / weights[ticks])
-        state, workers = Average(_NO_QUOTIENT, np.False_), 1
-        lowest, highest = float(new.values.min()), float(new.values.max())
+        values, (lowest, highest) = new.values, _range(new.values)
+        ticks = None if new.ticks is None else np.unique(new.ticks, return_inverse=True)[1]
+        count = values.size if ticks is None else int(ticks[-1]) + 1
+        weights, keep, lose = _gains(self.settings.ema_coeff, count, held is not None)
+        if ticks is not None:  # an array is one tick, as on the device
+            weights = weights[ticks]
+        sums, workers = Quotient(_total(values * weights), _total(weights)), 1
         if held is not None:
-            state, workers = Average(_quotient(held), np.True_), held[6]
+            workers = held[6]
+            if workers > 1:  # after a merge, a new value stands for a tick of every worker
+                sums = Quotient(*(Total.of(workers * each.high) for each in sums))
+            sums = decayed(_quotient(held), keep, lose).plus(sums)
             lowest, highest = min(lowest, held[4]), max(highest, held[5])
-        # After a merge, a new value stands for a tick of every worker.
-        batch = Batch(values[:, None], np.ones((values.size, 1), bool), workers * weights[:, None])
-        return *_words(*self._metric.extend(state, batch).sums), lowest, highest, workers
+        return *_words(sums), lowest, highest, workers
 
     def _then(self, earlier: Part, later: Part) -> Part:
         return *super()._then(earlier, later), earlier[6] + later[6]
+
+
+@functools.lru_cache(maxsize=64)
+def _gains(coeff: float, ticks: int, started: bool) -> tuple[np.ndarray, float, float]:
+    gains, keep, lose = Ema(coeff)._gains(np.ones(ticks, bool), started, np.float64())
+    return gains, float(keep), float(lose)
 
 
 class Ratios(Reducer):
@@ -212,16 +214,16 @@ class Ratios(Reducer):
         except (TypeError, OverflowError):
             pairs = np.concatenate([_paired(*map(as_float64, entry)) for entry in entries])
         finite = np.isfinite(pairs).all(axis=1)
-        sums = (weighted_sum(_batch(side)) for side in pairs[finite].T)
-        return _words(*sums), int(np.count_nonzero(~finite))
+        return _words(Quotient(*map(_total, pairs[finite].T))), int(np.count_nonzero(~finite))
 
     def value(self, part: Part) -> float:
         return float(_quotient(part).value())
 
     def _then(self, earlier: Part, later: Part) -> Part:
-        return _words(*_quotient(earlier).plus(_quotient(later)))
+        return _words(_quotient(earlier).plus(_quotient(later)))
 
 
+@np.errstate(all="ignore")
 def _paired(*sides: np.ndarray) -> np.ndarray:
     """Pairs elements along the leading axes that the sides share, as `Ratio` does."""
     shared = min(side.ndim for side in sides)

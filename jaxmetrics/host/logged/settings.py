@@ -24,7 +24,7 @@ class Options(TypedDict, total=False):
     reduce: str | None
     window: int | float | None
     ema_coeff: float | None
-    clear_on_reduce: bool
+    clear_on_reduce: bool | None
     with_throughput: bool
     percentiles: Sequence[float] | bool | None
 
@@ -102,7 +102,8 @@ def parse(key: str, options: Options) -> Settings:
     elif coeff is not None:
         raise refuse("Only a mean with no window is an EMA. Leave out ema_coeff.")
 
-    clear = options.get("clear_on_reduce", reduce in ("item", "item_series", "percentiles"))
+    if (clear := options.get("clear_on_reduce")) is None:
+        clear = reduce in ("item", "item_series", "percentiles")
     if clear and reduce == "lifetime_sum":
         raise refuse("A lifetime sum is never cleared. Pass reduce='sum'.")
     grows = size is None and statistic in ("series", "item_series", "percentiles")

@@ -5,13 +5,11 @@ import math
 import threading
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxmetrics.core import keys
 from jaxmetrics.core.results import HostResults
 from jaxmetrics.host.logged.device import States
 from jaxmetrics.host.logged.reducers import REDUCERS, Part, Reducer
-from jaxmetrics.host.logged.settings import Options, Settings
+from jaxmetrics.host.logged.settings import Settings
 from jaxmetrics.host.logged.values import size_of
 from jaxmetrics.host.logged.windows import Items, Numbers
 
@@ -44,6 +42,9 @@ class News(NamedTuple):
         return self.part is None and not any_skipped(self.skipped)
 
 
+NO_NEWS = News()
+
+
 def any_skipped(count: Any) -> bool:
     return bool(count if isinstance(count, int) else count.any())
 
@@ -60,12 +61,12 @@ class Track:
 
     def __init__(self, key: str, settings: Settings, lock: threading.RLock) -> None:
         self.key, self.settings, self.reducer = key, settings, reducer_for(settings)
-        self.options: Options | None = None  # the spelling that was checked last
+        self.spelling: tuple[Any, ...] = ()  # the options that were checked last
         self.buffer: list[Any] = []
         self.limit = MOST_ENTRIES
         self.held: Part = None
         self.skipped: Any = 0
-        self.news = News()
+        self.news = NO_NEWS
         self.gained: float = 0
         self._elements = 0
         self._lock = lock
@@ -92,8 +93,12 @@ class Track:
             return
         del self.buffer[: len(entries)]
         self._elements = 0
-        with np.errstate(all="ignore"):
-            self.absorb(*self.reducer.fold(entries, self.held))
+        try:
+            folded = self.reducer.fold(entries, self.held)
+        except KeyboardInterrupt:  # it may have been waiting for a device
+            self.buffer[:0] = entries
+            raise
+        self.absorb(*folded)
 
     def absorb(self, part: Part, skipped: Any) -> None:
         """Takes in values that came after all that it holds."""
@@ -110,13 +115,8 @@ class Track:
         # A fold copies all kept values, so folds grow rarer as those grow.
         self.limit = max(MOST_ENTRIES, reducer.length(self.held))
 
-    def take_news(self) -> News:
-        news, self.news = self.news, News()
-        return news
-
     def report(self, into: HostResults) -> None:
-        with np.errstate(all="ignore"):
-            self.reducer.report(self.key, self.held, into)
+        self.reducer.report(self.key, self.held, into)
         self.report_skipped(into)
 
     def report_skipped(self, into: HostResults) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import struct
 import sys
 from typing import Any, NamedTuple
@@ -154,8 +153,8 @@ def integer_total(entries: list[Any]) -> int | None:
         return sum(entries)
     total = 0
     for entry in entries:
-        if isinstance(entry, numbers.Integral):
-            total += int(entry)
+        if isinstance(entry, int):
+            total += entry
         elif not isinstance(entry, Deferred):
             if math.isfinite(entry):
                 return None

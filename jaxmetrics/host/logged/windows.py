@@ -44,7 +44,8 @@ class Numbers(_Kept):
             self._statistic.report(key, part, into)
             return
         wanted = self.settings.percentiles
-        found = np.percentile([math.nan] if part is None else part, wanted).tolist()
+        with np.errstate(all="ignore"):
+            found = np.percentile([math.nan] if part is None else part, wanted).tolist()
         into.values.update({f"{key}/{q:.10g}": x for q, x in zip(wanted, found, strict=True)})
 
     def encode(self, part: Part) -> Any:
@@ -57,6 +58,8 @@ class Numbers(_Kept):
         return new.values[self._newest].copy()
 
     def _then(self, earlier: Part, later: Part) -> Part:
+        if later.size == self.settings.window:
+            return later
         return np.concatenate([earlier, later])[self._newest]
 
     def _pool(self, parts: list[Part]) -> Part:
