@@ -1,6 +1,7 @@
 """Exact, mergeable training metrics that live inside jitted JAX steps."""
 
 from jaxmetrics import episodes, testing, writers
+from jaxmetrics.core import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric

@@ -65,6 +65,16 @@ def in_place_of(new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda value, template: jnp.where(False, template, value), new, old)
 
 
+def sharded_like(new: Tree, old: Tree) -> Tree:
+    """The values of `new`, on the Explicit mesh axes of `old` if that has any."""
+
+    def reshard(array: Array, template: Array) -> Array:
+        sharding = jax.typeof(template).sharding
+        return jax.sharding.reshard(array, sharding) if any(sharding.spec) else array
+
+    return jax.tree.map(reshard, new, old)
+
+
 def unsharded(tree: Tree) -> Tree:
     """Replicates arrays that have Explicit mesh axes, on which JAX will not index or sort."""
 

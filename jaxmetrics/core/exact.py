@@ -53,10 +53,12 @@ def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
 
 
 def divide(numerator: Array, denominator: Array) -> Array:
-    """A quotient that is NaN over zero, and stays infinite if the numerator has overflowed."""
+    """A quotient that is NaN over zero, and infinite if either side has overflowed."""
     xp = _arithmetic(numerator, denominator)
-    divisor = xp.where(xp.isinf(numerator), xp.sign(denominator), denominator)
-    return numerator / xp.where(denominator == 0, np.nan, divisor)
+    overflowed = xp.isinf(numerator) | xp.isinf(denominator)
+    dividend = xp.where(overflowed, xp.where(numerator < 0, -np.inf, np.inf), numerator)
+    divisor = xp.where(overflowed, xp.sign(denominator), denominator)
+    return dividend / xp.where(denominator == 0, np.nan, divisor)
 
 
 def in_blocks(vector: Array, size: int) -> Array:

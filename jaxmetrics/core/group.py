@@ -10,7 +10,8 @@ import numpy as np
 from flax import struct
 
 from jaxmetrics.core import kernels, rows
-from jaxmetrics.core.batch import Feed
+from jaxmetrics.core.axes import sharded_like
+from jaxmetrics.core.feeds import Feed
 from jaxmetrics.core.layout import Layout
 from jaxmetrics.core.packing import WORDS, Arrays
 from jaxmetrics.core.recipe import Recipe
@@ -103,7 +104,8 @@ class Group:
                 index = np.array(fed_rows, np.int32)
                 new = kernels.advance(self.recipe, timed, rows.take(arrays, index), stackable)
                 arrays = rows.put(arrays, index, new)
-        return Group(arrays, self.layout).reshaped(self.batch_shape)
+        arrays = Group(arrays, self.layout).reshaped(self.batch_shape).arrays
+        return Group(sharded_like(arrays, self.arrays) if self.batch_shape else arrays, self.layout)
 
     def _is_cheap(self, feed: Feed) -> bool:
         """Whether it would not matter if a repeated update of this key were really run twice."""

@@ -6,9 +6,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmetrics.core.axes import compiled, in_place_of, unsharded, varying_like, vmap_over
-from jaxmetrics.core.batch import Feed, spread, stack
+from jaxmetrics.core.axes import (
+    compiled,
+    in_place_of,
+    sharded_like,
+    unsharded,
+    varying_like,
+    vmap_over,
+)
 from jaxmetrics.core.exact import Array
+from jaxmetrics.core.feeds import Feed, spread, stack
 from jaxmetrics.core.packing import WORDS, Arrays
 from jaxmetrics.core.recipe import Reading, Recipe
 
@@ -45,7 +52,7 @@ def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) 
         return each_element(row, spread(feed, timed, kept))
 
     stacked = jax.tree.map(lambda *leaves: stack(leaves), *unsharded(feeds))
-    return jax.vmap(advance_key)(arrays, jax.lax.stop_gradient(stacked))
+    return in_place_of(jax.vmap(advance_key)(arrays, jax.lax.stop_gradient(stacked)), arrays)
 
 
 @compiled(0, 1)
@@ -58,6 +65,8 @@ def reset(recipe: Recipe, lifetime: bool, arrays: Arrays) -> Arrays:
 
 @compiled(0)
 def merge(recipe: Recipe, first: Arrays, second: Arrays) -> Arrays:
+    first = sharded_like(first, second)
+    second = sharded_like(second, first)
     return vmap_over(recipe.merge, _row_rank(first))(first, second)
 
 
@@ -73,6 +82,8 @@ def combine(recipe: Recipe, axis: int, arrays: Arrays) -> Arrays:
     """Merges an axis away, from first to last."""
     parts = jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), unsharded(arrays))
     first = varying_like(jax.tree.map(lambda array: array[0], parts), parts)
+    if len(parts[WORDS]) == 1:
+        return first
     rest = jax.tree.map(lambda array: array[1:], parts)
     return jax.lax.scan(lambda merged, part: (merge(recipe, merged, part), None), first, rest)[0]
 

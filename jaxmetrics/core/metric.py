@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, Self
@@ -14,10 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmetrics.core import feeds
 from jaxmetrics.core.axes import varying_like
-from jaxmetrics.core.batch import Batch, Feed, flattened
+from jaxmetrics.core.batch import Batch, flattened
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.values import Input, align, as_flags, as_floats, as_numbers
+from jaxmetrics.core.feeds import Feed
+from jaxmetrics.core.values import Input, as_floats
 
 State = Any  # a pytree of arrays
 
@@ -146,33 +147,7 @@ class Metric(abc.ABC):
 
     def _feed(self, inputs: Sequence[Input], timed: bool) -> Feed:
         """Checks the inputs of one tick, or of several if `timed`."""
-        (given,) = inputs
-        key = given.key
-        numbers = as_numbers(f"The value of {key!r}", given.value)
-        feed = Feed(self._coerce(key, numbers))
-        shape, kept = feed.shape, self.shape
-        leading = len(shape) - len(kept)
-        if leading < timed or shape[leading:] != kept:
-            wanted = ", ".join(["time"] * timed + ["..."] + [str(size) for size in kept])
-            remedy = "use update for one tick" if leading == 0 and timed else "change its shape="
-            raise ValueError(
-                f"The value of {key!r} has shape {numbers.shape}, but {self!r} expects "
-                f"observations shaped [{wanted}]. Reshape the value, or {remedy}."
-            )
-        if math.prod(shape[:leading]) >= 2**31:
-            raise ValueError(f"{key!r} got 2^31 observations or more at once. Feed it in parts.")
-
-        ranks = {leading, len(shape), numbers.ndim, int(timed)}
-
-        def aligned(noun: str, array: Any) -> Array:
-            what = f"The {noun} of {key!r}"
-            return align(what, as_numbers(what, array), numbers.shape, ranks)
-
-        masks = [as_flags(aligned("mask", mask)) for mask in given.masks]
-        # An observation that spans an axis, as a grid cell does, is masked as a whole.
-        masks = [mask.all(axis=-1) if mask.ndim > len(shape) else mask for mask in masks]
-        weights = [as_floats(aligned("weight", weight)) for weight in given.weights]
-        return Feed(feed.values, tuple(masks), tuple(weights))
+        return feeds.checked(self, inputs[0], timed)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

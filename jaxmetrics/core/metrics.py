@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
-from flax import serialization, struct
+from flax import struct
 
 from jaxmetrics.core import kernels, keys, layout
 from jaxmetrics.core.axes import gather
@@ -189,24 +189,3 @@ def _declared(declaration: Any) -> list[Entry]:
     if isinstance(declaration, Metrics):
         return list(entries_of(declaration).values())
     return layout.parse(declaration)
-
-
-def _to_state_dict(metrics: Metrics) -> dict[str, Arrays]:
-    return {name: dict(group.arrays) for name, group in metrics._groups.items()}
-
-
-def _from_state_dict(target: Metrics, stored: dict[str, Arrays]) -> Metrics:
-    """Flax's own restore would ignore stored groups that the target lacks."""
-    if stored.keys() != target._groups.keys():
-        changed = [each for each in layouts_of(target) if each.name not in stored]
-        culprits = [key for each in changed for key in each.rows]
-        raise ValueError(
-            "These metrics were saved with another declaration"
-            + (f", which differs in or beside the keys {culprits[:8]}" if culprits else "")
-            + ". Restore into the declaration that was saved, then declare() new keys; or use "
-            "jaxmetrics.save and load, which match by key."
-        )
-    return from_groups(Group(dict(stored[each.name]), each) for each in layouts_of(target))
-
-
-serialization.register_serialization_state(Metrics, _to_state_dict, _from_state_dict, override=True)

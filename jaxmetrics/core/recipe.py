@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core.batch import Batch, Feed, screen
+from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Count, float_dtype, select
+from jaxmetrics.core.feeds import Feed, screen
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.packing import Arrays, Packing
 

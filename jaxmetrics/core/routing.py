@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.batch import Feed
+from jaxmetrics.core.feeds import Feed
 from jaxmetrics.core.layout import Entry, Layout
 from jaxmetrics.core.values import Input
 

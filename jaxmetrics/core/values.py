@@ -73,7 +73,8 @@ def _is_wrapped_or_array(node: Any) -> bool:
 
 def as_numbers(what: str, value: Any) -> Array:
     """A JAX or NumPy array of real numbers. Host values keep their precision."""
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    # A copy, since JAX reads it later, and by then an environment may have reused its buffer.
+    array = value if isinstance(value, jax.Array) else np.array(value)
     real = (jnp.bool_, jnp.integer, jnp.floating)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in real):
         raise TypeError(

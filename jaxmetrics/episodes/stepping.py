@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import compiled, varying_like
@@ -16,6 +15,7 @@ from jaxmetrics.core.values import Masked
 from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
 from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.sharding import sharded_alike
 
 
 class Step(NamedTuple):
@@ -66,7 +66,7 @@ def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
 
 @compiled(0)
 def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
-    progress, steps = _sharded_alike(progress, jax.lax.stop_gradient(steps))
+    progress, steps = sharded_alike(progress, jax.lax.stop_gradient(steps), progress.length.ndim, 1)
     carry = varying_like(progress, (progress, steps))
     progress, totals = jax.lax.scan(functools.partial(_advance, settings), carry, steps)
     return progress, _finished(settings, totals, steps)
@@ -74,7 +74,7 @@ def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progre
 
 @compiled(0)
 def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
-    progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
+    progress, given = sharded_alike(progress, jax.lax.stop_gradient(given), progress.length.ndim, 0)
     progress, totals = _advance(settings, progress, given)
     return progress, _finished(settings, totals, given)
 
@@ -173,25 +173,6 @@ def _discount_weights(
     discount = jnp.ones_like(earlier) if given.discount is None else given.discount
     carried = weight.decayed(gamma * discount, (1 - gamma) + gamma * (1 - discount))
     return {"discounted_return": power, "mean_discounted_return": weight.high}, carried
-
-
-def _sharded_alike(progress: Progress, given: Step) -> tuple[Progress, Step]:
-    """Puts every array on the Explicit mesh axes that one has for its environments.
-
-    JAX will not mix sharded and replicated arrays in a `where`, nor change a `scan` carry's type.
-    """
-    rank = progress.length.ndim
-    ticks = given.done.ndim - rank
-    for skipped, tree in ((0, progress), (ticks, given)):
-        for leaf in jax.tree.leaves(tree):
-            sharding = jax.typeof(leaf).sharding
-            if any(envs := sharding.spec[skipped : skipped + rank]):
-                state, steps = (
-                    NamedSharding(sharding.mesh, PartitionSpec(*[None] * axes, *envs))
-                    for axes in (0, ticks)
-                )
-                return jax.sharding.reshard(progress, state), jax.sharding.reshard(given, steps)
-    return progress, given
 
 
 def _like(per_env: Array, value: Array) -> Array:

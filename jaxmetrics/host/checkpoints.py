@@ -1,5 +1,6 @@
 """Saves and loads metric state by key, as a NumPy `.npz` archive with a JSON manifest."""
 
+import io
 import json
 import os
 import warnings
@@ -16,6 +17,7 @@ from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of,
 from jaxmetrics.core.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
+from jaxmetrics.writers import files
 
 _FORMAT = "jaxmetrics-checkpoint"
 _VERSION = 1
@@ -32,7 +34,10 @@ def save(path: str | os.PathLike[str], metrics: Metrics) -> None:
     metrics = fetch(processes.gathered(metrics, 0 if metrics.batch_shape else None))
     try:
         if processes.is_first():
-            _write_atomically(Path(path).expanduser(), _members(metrics))
+            archive, file = io.BytesIO(), Path(path).expanduser()
+            np.savez_compressed(archive, allow_pickle=False, **_members(metrics))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            files.replace(file, [archive.getvalue()])
     finally:
         processes.wait_for_all("jaxmetrics.save")
 
@@ -67,7 +72,7 @@ def load(path: str | os.PathLike[str], like: Metrics) -> Metrics:
     return from_groups(_restored(at, batch_shape, stored, members) for at in layouts_of(like))
 
 
-def _members(metrics: Metrics) -> dict[str, np.ndarray]:
+def _members(metrics: Metrics) -> dict[str, Any]:
     members, stored = {}, {}
     for number, group in enumerate(groups_of(metrics)):
         for name, array in group.arrays.items():
@@ -90,22 +95,6 @@ def _members(metrics: Metrics) -> dict[str, np.ndarray]:
         "arrays": list(members),
     }
     return {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
-
-
-def _write_atomically(path: Path, members: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **members)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        error.add_note(f"Could not save {path}. An earlier file of that name is unchanged.")
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

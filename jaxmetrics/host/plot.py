@@ -83,8 +83,8 @@ def _choose(known: set[str], keys: Iterable[Key] | None) -> list[str]:
         for wanted in map(as_key, [keys] if isinstance(keys, str) else keys):
             if not (found := sorted(key for key in known if is_selected(key, wanted))):
                 raise KeyError(
-                    f"No run has a curve {wanted!r} (images, histograms and series are not plotted). "
-                    f"{suggestion(wanted, known)}"
+                    f"No run has a curve {wanted!r}. {suggestion(wanted, known)} "
+                    "Images, histograms and series are not plotted."
                 )
             chosen += found
     if not chosen:

@@ -1,5 +1,6 @@
 """Brings results from the devices to the host."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,12 +11,6 @@ from jaxmetrics.core.exact import Tree
 from jaxmetrics.core.metrics import Metrics, groups_of, read
 from jaxmetrics.core.results import HostResults, Readings, nest_sorted
 from jaxmetrics.host import processes
-
-
-@jax.jit
-def read_copy(metrics: Metrics) -> list[Readings]:
-    """Readings that share no buffer with the state, which may then be donated."""
-    return jax.tree.map(jnp.copy, read(metrics))
 
 
 def summarize(metrics: Metrics) -> dict[str, Any]:
@@ -32,6 +27,19 @@ def start_reading(metrics: Metrics) -> list[Readings]:
     """Starts computing the results, without waiting for them."""
     require_concrete(metrics)
     return read_copy(processes.readable(metrics))
+
+
+def read_copy(metrics: Metrics, combined: tuple[int, ...] = ()) -> list[Readings]:
+    """Readings, after combining some axes, that share no buffer with the state."""
+    with jax.debug_nans(False):  # here NaN only means no data
+        return _read_copy(metrics, combined)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _read_copy(metrics: Metrics, combined: tuple[int, ...]) -> list[Readings]:
+    for axis in reversed(combined):  # inner axes first, so that devices keep their order
+        metrics = metrics.combine(axis)
+    return jax.tree.map(jnp.copy, read(metrics))
 
 
 def require_concrete(metrics: Metrics) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple, final
 
-import jax
 import jax.numpy as jnp
 
 from jaxmetrics.core.batch import Batch
@@ -12,7 +11,7 @@ from jaxmetrics.core.metric import Metric
 
 
 class _Newest(NamedTuple):
-    value: Array  # NaN until there is one
+    value: Array  # -inf until there is one; a NaN would stop jax_debug_nans
     age: Count  # in ticks
 
 
@@ -22,13 +21,13 @@ class Last(Metric):
     """The newest valid observation: by tick, then by position, then by device."""
 
     def init(self) -> _Newest:
-        return _Newest(jnp.full((), jnp.nan, float_dtype()), Count.zero())
+        return _Newest(jnp.full((), -jnp.inf, float_dtype()), Count.zero())
 
     def update(self, state: _Newest, batch: Batch) -> _Newest:
-        return self.extend(state, jax.tree.map(lambda array: array[None], batch))
+        return self.extend(state, batch)
 
     def extend(self, state: _Newest, batch: Batch) -> _Newest:
-        ticks, width = batch.valid.shape
+        ticks, width = (1, *batch.valid.shape)[-2:]
         positions = jnp.arange(ticks * width, dtype=jnp.int32)
         newest = jnp.where(batch.valid.reshape(-1), positions, -1).max()
         value = jnp.where(positions == newest, batch.values.reshape(-1), 0).sum()
@@ -37,7 +36,7 @@ class Last(Metric):
         return select(newest >= 0, found, aged)
 
     def merge(self, a: _Newest, b: _Newest) -> _Newest:
-        return select(jnp.isnan(b.value) | (~jnp.isnan(a.value) & (a.age < b.age)), a, b)
+        return select(jnp.isinf(b.value) | (jnp.isfinite(a.value) & (a.age < b.age)), a, b)
 
     def compute(self, state: _Newest) -> Array:
-        return state.value
+        return jnp.where(jnp.isinf(state.value), jnp.nan, state.value)

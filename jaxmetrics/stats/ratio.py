@@ -1,16 +1,19 @@
 """One sum over another."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
 from typing import final
 
+import jax
 import jax.numpy as jnp
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.batch import Batch, Feed
+from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Total
+from jaxmetrics.core.feeds import Feed, checked
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.metric import Metric, Unordered
 from jaxmetrics.core.values import Input
@@ -61,8 +64,8 @@ class Ratio(Unordered):
         return Ratio("numerator", "denominator", shape=self.shape, lifetime=self.lifetime), False
 
     def _feed(self, inputs: Sequence[Input], timed: bool) -> Feed:
-        given = transformed(inputs[0], self.transform), inputs[1]
-        sides = [Metric._feed(self, [side], timed) for side in given]
+        given = transformed(inputs[0], self.transform, timed), inputs[1]
+        sides = [checked(self, side, timed) for side in given]
         leading = [side.shape[: len(side.shape) - len(self.shape)] for side in sides]
         shared = len(list(itertools.takewhile(bool, map(operator.eq, *leading))))
         if shared < timed:
@@ -71,10 +74,28 @@ class Ratio(Unordered):
                 f"{leading[1][0]}. Stack both over the same ticks."
             )
 
-        def per_pair(side: Feed, rank: int) -> Array:
-            values = side.values
-            for mask in side.masks:
-                values = jnp.where(mask, values, 0)
-            return values.sum(axis=tuple(range(shared, rank))) if rank > shared else values
+        values = list(map(_zero_where_masked, sides))
+        if shared == timed < min(map(len, leading)):
+            return Feed(_apart(values, leading, shared))
+        summed = (
+            x.sum(axis=tuple(range(shared, len(at)))) for x, at in zip(values, leading, strict=True)
+        )
+        return Feed(tuple(summed))
 
-        return Feed(tuple(map(per_pair, sides, map(len, leading))))
+
+def _zero_where_masked(side: Feed) -> Array:
+    return functools.reduce(
+        lambda values, mask: jnp.where(mask, values, 0), side.masks, side.values
+    )
+
+
+def _apart(values: list[Array], leading: list[tuple[int, ...]], axis: int) -> tuple[Array, Array]:
+    """Batches that have no axis in common, as pairs of each element with a zero."""
+    above, below = (
+        jax.lax.collapse(jnp.asarray(x), axis, len(at))
+        for x, at in zip(values, leading, strict=True)
+    )
+    return (
+        jnp.concatenate([above, jnp.zeros_like(below)], axis),
+        jnp.concatenate([jnp.zeros_like(above), below], axis),
+    )

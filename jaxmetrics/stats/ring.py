@@ -13,7 +13,7 @@ _FEW_WORDS = 64  # comparing with each of this many costs less than a binary sea
 
 
 class Ring(NamedTuple):
-    values: Array  # NaN marks an empty slot
+    values: Array  # -inf marks an empty slot; a NaN would stop jax_debug_nans
     stamps: Count
     head: Array  # the next slot to write, which holds the oldest value once the ring is full
     ticks: Count
@@ -21,16 +21,17 @@ class Ring(NamedTuple):
 
     @classmethod
     def empty(cls, size: int) -> "Ring":
-        values = jnp.full(size, jnp.nan, float_dtype())
+        values = jnp.full(size, -jnp.inf, float_dtype())
         return cls(values, Count.zero((size,)), jnp.int32(0), Count.zero(), Count.zero())
 
     @property
     def filled(self) -> Array:
-        return jnp.sum(~jnp.isnan(self.values), dtype=jnp.int32)
+        return jnp.sum(jnp.isfinite(self.values), dtype=jnp.int32)
 
     def oldest_first(self) -> Array:
         """The values in order, followed by NaN for the empty slots."""
-        return jnp.roll(self.values, self.filled - self.head)
+        values = jnp.roll(self.values, self.filled - self.head)
+        return jnp.where(jnp.isinf(values), jnp.nan, values)
 
     def pushed(self, values: Array, valid: Array) -> "Ring":
         """The ring after the valid ones of `[ticks, observations]` values."""
@@ -60,7 +61,7 @@ class Ring(NamedTuple):
     def _aged(self) -> tuple[Array, Count]:
         """Values and their ages in ticks, oldest first. Empty slots are older than any value."""
         oldest = Count.of(jnp.int32(-1))
-        age = select(jnp.isnan(self.values), oldest, self.ticks - self.stamps)
+        age = select(jnp.isinf(self.values), oldest, self.ticks - self.stamps)
         return jax.tree.map(lambda array: jnp.roll(array, -self.head), (self.values, age))
 
     def _head_after(self, added: Array) -> Array:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, final
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Count, namespace
+from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.results import Series
@@ -21,14 +22,13 @@ def _all_at_once(metric: Metric, batch: Batch) -> Any:
 
 
 def _order_statistic(values: Array, batch: Batch, position: Array) -> Array:
-    return namespace(values).where(batch.valid.any(), values[position], np.nan)
+    return jnp.where(batch.valid.any(), values[position], np.nan)
 
 
 def _median(batch: Batch, ddof: int) -> Array:
-    xp = namespace(batch.values)
-    ordered, count = xp.sort(xp.where(batch.valid, batch.values, np.inf)), batch.valid.sum()
+    ordered, count = jnp.sort(jnp.where(batch.valid, batch.values, np.inf)), batch.valid.sum()
     lower, upper = (_order_statistic(ordered, batch, at) for at in ((count - 1) // 2, count // 2))
-    return xp.where(lower == upper, lower, lower / 2 + upper / 2)
+    return jnp.where(lower == upper, lower, lower / 2 + upper / 2)
 
 
 # Each takes the window's values, oldest first.
@@ -100,10 +100,8 @@ class Window(Metric):
         values = state.oldest_first()
         if self.reduce is None:
             return Series(values, None if self.lifetime else state.seen - Count.of(state.filled))
-        valid = values == values
-        batch = Batch(
-            namespace(values).where(valid, values, 0), valid, valid.astype(values.dtype), False
-        )
+        valid = ~jnp.isnan(values)
+        batch = Batch(jnp.where(valid, values, 0), valid, valid.astype(values.dtype), False)
         if isinstance(self.reduce, str):
             return _REDUCTIONS[self.reduce](batch, self.ddof)
         return {name: _REDUCTIONS[name](batch, self.ddof) for name in self.reduce}

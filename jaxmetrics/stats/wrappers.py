@@ -4,25 +4,35 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self, final
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.batch import Batch, Feed
-from jaxmetrics.core.exact import Array
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array, namespace
+from jaxmetrics.core.feeds import Feed
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.values import Input, as_floats, as_numbers
 
 Transform = Callable[[Array], Array]
 
 
-def transformed(given: Input, transform: Transform | None) -> Input:
-    """The input with `transform` applied to its value."""
+def transformed(given: Input, transform: Transform | None, timed: bool) -> Input:
+    """The input with `transform` applied to the value of each tick."""
     if transform is None:
         return given
     numbers = as_numbers(f"The value of {given.key!r}", given.value)
     if numbers.dtype.kind not in "biu":  # the transform must not round in half precision
         numbers = jnp.asarray(as_floats(numbers))
-    return dataclasses.replace(given, value=transform(numbers))
+    if not (timed and numbers.ndim):
+        value = transform(numbers)
+    elif isinstance(numbers, np.ndarray) and len(numbers):  # vmap would cut an int64 to 32 bits
+        ticks = [transform(tick) for tick in numbers]
+        value = namespace(*ticks).stack(ticks)
+    else:
+        value = jax.vmap(transform)(numbers)
+    return dataclasses.replace(given, value=value)
 
 
 def check_transform(metric: Metric, transform: Any) -> None:
@@ -121,4 +131,4 @@ class From(_Wrapper):
         return self.metric._storage()
 
     def _feed(self, inputs: Sequence[Input], timed: bool) -> Feed:
-        return self.metric._feed([transformed(inputs[0], self.transform)], timed)
+        return self.metric._feed([transformed(inputs[0], self.transform, timed)], timed)

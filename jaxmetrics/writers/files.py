@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxmetrics.core.record import Record
+from jaxmetrics.writers.folders import digest
 
 # Stand-ins for the step of a row that has none.
 KEEP = -math.inf  # such as a header
@@ -46,7 +47,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        message = f"Could not write to {path}: {error.strerror or error}. Earlier records are kept."
+        message = f"Could not write to {path}: {error.strerror or error}. What it held is kept."
         raise OSError(error.errno, message) from error
 
 
@@ -66,7 +67,7 @@ def append(path: Path, data: bytes) -> None:
 def replace(path: Path, rows: Iterable[bytes]) -> None:
     """Swaps in new contents at once, so that a reader or a crash finds the old or the new."""
     # The name must not look like an event file, or TensorBoard would read it.
-    draft = path.with_name(f".draft-{os.getpid()}{path.suffix}")
+    draft = path.with_name(f".draft-{digest(path.name)}")
     try:
         with _writing(path):
             with draft.open("wb") as file:

@@ -152,13 +152,13 @@ resource.setrlimit({resource.RLIMIT_FSIZE}, (300, 300))
 try:
     jm.save(sys.argv[1], metrics)
 except OSError as error:
-    print(*error.__notes__, flush=True)
+    print(error, flush=True)
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # the system now kills us in mid-write
 jm.save(sys.argv[1], metrics)
 """
     done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
     assert done.returncode == -signal.SIGXFSZ
-    assert "Could not save" in done.stdout
+    assert f"Could not write to {path}" in done.stdout
     assert jm.summarize(jm.load(path, good)) == {"x": 1.0}
     jm.save(path, good)
     assert list(path.parent.iterdir()) == [path]

@@ -124,6 +124,18 @@ def test_state_can_be_donated_and_takes_no_gradient():
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(fresh))
 
 
+def test_empty_keys_do_not_stop_jaxs_debugging_modes():
+    memory = jm.writers.Memory()
+    with jax.debug_nans(True), jm.Reporter([memory]) as reporter:
+        metrics = jm.Metrics({"w": jm.Window(4), "last": jm.Last(), "unfed": jm.Mean()})
+        metrics = reporter.report(jax.jit(lambda state: state.update({"w": 1.0}))(metrics), 0)
+        assert jm.summarize(metrics)["w"] == 1
+    np.testing.assert_equal(memory.records[0].results, {"w": 1, "last": np.nan, "unfed": np.nan})
+    parts = jm.Metrics().log("x", 2.0, jm.Max()).split(1)
+    with jax.disable_jit():
+        assert jm.summarize(parts.combine()) == {"x": 2}
+
+
 def test_misused_leading_axes():
     plain = jm.Metrics({"x": jm.Mean()})
     assert jm.summarize(plain.split(1).split(1).update({"x": 2.0}))["x"].tolist() == [[2]]

@@ -51,6 +51,34 @@ def test_weights_act_as_frequencies():
     assert "_nonfinite" not in results
 
 
+@pytest.mark.parametrize(
+    "name", sorted(CASES.keys() - {"sum", "mean", "summary", "ema", "replicated"})
+)
+def test_other_metrics_refuse_weights(name):
+    metric = CASES[name].metric
+    values = dict.fromkeys(metric._sources() or ["m"], 1)
+    with pytest.raises(TypeError, match="cannot weigh"):
+        jm.Metrics({"m": metric}).update(jm.Weighted(values, 2.0))
+
+
+def test_a_host_buffer_may_be_reused_at_once():
+    buffer, never = np.zeros(4096, np.float32), np.zeros(4096, bool)
+    episodes, metrics = jm.Episodes(4096, autoreset="same_step"), jm.Metrics({"x": jm.Mean()})
+    for step in range(200):
+        buffer[:] = step
+        episodes, finished = episodes.step(buffer, never)
+        metrics = metrics.update({"x": buffer})
+    assert (jm.summarize(metrics), finished["return"].value[0]) == ({"x": 99.5}, 19900)
+
+    def log_twice(state):
+        small = np.ones(2, np.float32)
+        state = state.log("a", small)
+        small[:] = 2
+        return state.log("b", small)
+
+    assert jm.summarize(jax.jit(log_twice)(jm.Metrics().log("c", 0))) == {"a": 1, "b": 2, "c": 0}
+
+
 def test_bad_weights_are_counted():
     weighted = jm.Weighted(np.array([1.0, 2.0, 4.0, 8.0]), np.array([1, -1, NAN, INF]))
     assert result(jm.Mean(), weighted) == {"x": 1.0, "_nonfinite": {"x": 3}}

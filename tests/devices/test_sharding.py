@@ -120,6 +120,7 @@ def work_on_the_host(mesh):
     assert jm.summarize(feed_small(parts.combine(), x).split(3))["n"].tolist() == [2, 0, 0]
     assert jm.summarize(parts)["mean"].tolist() == [0.5, 2.5]
     assert jm.summarize(parts.merge(parts).combine())["n"] == 2
+    assert jm.summarize(jm.Metrics(SMALL).split(2).merge(parts).combine())["n"] == 1
     memory = jm.writers.Memory()
     with jm.Reporter([memory]) as reporter:
         reported = reporter.report(parts, "n", axes="device")
@@ -129,6 +130,17 @@ def work_on_the_host(mesh):
         for leaf in jax.tree.leaves(state):
             assert leaf.sharding.is_equivalent_to(x.sharding, leaf.ndim)
     assert jm.summarize(step(grown, x).combine())["n"] == 2
+
+
+def test_a_mesh_of_one_device():
+    def twice(state, x):
+        return jax.lax.scan(lambda state, _: (state.update({"a": x}), None), state, length=2)[0]
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+        empty = jm.Metrics({"a": jm.Sum(), "b": jm.Sum()}).split(1)
+        arguments = jax.device_put((empty, np.ones((1, 3), np.float32)), P("x"))
+        for program in (twice, jax.vmap(twice)):
+            assert jm.summarize(jax.jit(program)(*arguments))["a"].tolist() == [6]
 
 
 def test_keys_declared_inside_shard_map_can_be_a_scan_carry(mesh):

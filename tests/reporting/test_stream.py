@@ -125,6 +125,30 @@ def test_streaming_from_a_loss_function_leaves_its_gradient_alone():
     assert [(r.step, r.results) for r in memory.records] == [(4, {"train": {"x": 3.0}})]
 
 
+@pytest.mark.parametrize("when", [True, np.True_])
+def test_records_keep_their_order_in_an_unrolled_or_differentiated_scan(when):
+    def loss(x, unroll):
+        def tick(carry, _):
+            y, state = carry
+            state = state.update({"loss": y, "steps": 1})
+            return (jnp.sin(y), reporter.stream(state, "steps", when=when)), None
+
+        return jax.lax.scan(tick, (x, jm.Metrics(DECLARED)), length=8, unroll=unroll)[0][0]
+
+    memory = jm.writers.Memory()
+    with jm.Reporter([memory]) as reporter:
+        jax.jit(loss, static_argnums=1)(1.0, 4).block_until_ready()
+        jax.jit(jax.value_and_grad(loss), static_argnums=1)(1.0, 1)
+    assert [record.step for record in memory.records] == 2 * list(range(1, 9))
+
+
+def test_lanes_cannot_share_a_run():
+    reporter = jm.Reporter([])
+    lanes = jax.vmap(lambda x: reporter.stream(jm.Metrics().log("x", x), 0, run=jnp.int32(0)))
+    with pytest.raises(ValueError, match="its own run="), reporter:
+        lanes(jnp.ones(2))
+
+
 def test_bad_arguments():
     metrics = jm.Metrics(DECLARED)
     with jm.Reporter([]) as reporter:

@@ -124,6 +124,34 @@ def test_a_ratio_is_nan_over_zero_and_drops_whole_pairs():
     assert jm.summarize(metrics) == {"r": 6.0, "_nonfinite": {"r": 1}}
 
 
+def test_a_ratio_of_unrelated_batches_skips_single_elements():
+    metrics = jm.Metrics({"r": jm.Ratio("a", "b")})
+    values = {"a": np.array([1, 2, np.nan, 4]), "b": np.ones(2)}
+    parts = jax.tree.map(lambda array: array.reshape(2, -1), values)
+    for state in (
+        metrics.update(values),
+        metrics.extend(jax.tree.map(lambda array: array[None], values)),
+        jax.vmap(jm.Metrics.update)(metrics.split(2), parts).combine(),
+    ):
+        assert jm.summarize(state) == {"r": 3.5, "_nonfinite": {"r": 1}}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_a_transform_sees_one_tick_in_extend(dtype):
+    def first_column(array):
+        return array[:, 0]
+
+    observations = np.arange(24, dtype=dtype).reshape(2, 3, 4) ** 2
+    declared = {
+        "mean": jm.From("obs", jm.Mean(), transform=first_column),
+        "ratio": jm.Ratio("obs", "n", transform=first_column),
+    }
+    metrics = jm.Metrics(declared).extend({"obs": observations, "n": np.ones((2, 3))})
+    assert jm.summarize(metrics) == pytest.approx(
+        dict.fromkeys(declared, observations[..., 0].mean())
+    )
+
+
 def test_a_transform_runs_before_the_screen():
     clipped = jm.From("reward", jm.Sum(), transform=lambda r: jnp.clip(r, -1, 1))
     metrics = jm.Metrics({"x": clipped}).update({"reward": np.array([np.inf, 5, -0.5])})

@@ -102,6 +102,7 @@ def test_overflow_is_infinite_and_never_nan(sign):
     assert summary_of(jm.Mean(), huge[:1], huge[:1], huge[:1] / 1e30) == sign * math.inf
     assert summary_of(jm.Ema(0.5), huge, huge / 1e30) == sign * math.inf
     assert math.isinf(summary_of(jm.Sum(), huge, -huge))
+    assert summary_of(jm.Mean(), jm.Weighted(np.full(2, sign * 0.1), 3e38)) == sign * math.inf
     spread = summary_of(jm.Summary(), huge, -huge, huge / 1e30)
     assert not any(map(math.isnan, spread.values()))
     assert spread["var"] == math.inf

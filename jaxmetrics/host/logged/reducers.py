@@ -229,6 +229,9 @@ def _paired(*sides: np.ndarray) -> np.ndarray:
     shared = min(side.ndim for side in sides)
     while sides[0].shape[:shared] != sides[1].shape[:shared]:
         shared -= 1
+    if not shared and all(side.ndim for side in sides):  # no axis in common: pair each with a zero
+        above, below = (side.reshape(-1, 1) for side in sides)
+        return np.block([[above, np.zeros_like(above)], [np.zeros_like(below), below]])
     sums = [side.sum(axis=tuple(range(shared, side.ndim))).reshape(-1) for side in sides]
     return np.stack(sums, axis=1)
 

@@ -1,21 +1,17 @@
 """Cuts readings along their named leading axes into one draft for each record."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.metrics import Metrics
-from jaxmetrics.core.record import Kind
 from jaxmetrics.core.results import HostResults, Readings
 from jaxmetrics.host.reporting.request import Request, Run
-from jaxmetrics.host.results import read_copy, to_results
+from jaxmetrics.host.results import to_results
 
 Axes = tuple[str, ...]
 
@@ -41,14 +37,6 @@ def checked_axes(axes: str | Sequence[str], batch_shape: tuple[int, ...]) -> Axe
             "'device' (combined), 'seed' (one run each) or 'time' (one record each)."
         )
     return names
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def read_combined(metrics: Metrics, axes: Axes) -> list[Readings]:
-    for axis in reversed(range(len(axes))):  # inner axes first, so that devices keep their order
-        if axes[axis] == "device":
-            metrics = metrics.combine(axis)
-    return read_copy(metrics)
 
 
 def steps_along(steps: Array, axes: Axes, batch_shape: tuple[int, ...]) -> Array:
@@ -90,44 +78,3 @@ def drafts_of(
         draft.is_newest = bool((at == sizes - 1)[~is_seed].all())
         drafts.append(draft)
     return drafts
-
-
-def frozen(results: Any, kinds: Any = None, edges: Any = None) -> HostResults:
-    """Flat results that the caller can no longer change or donate."""
-    values = keys.flatten(results)
-    keys.check_no_parents(values)
-    if "" in values:
-        raise TypeError(
-            f"Expected a dict, but got {results!r:.80}. Pass Metrics to Reporter.report."
-        )
-    edges = {key: tuple(map(float, each)) for key, each in keys.flatten(edges or {}).items()}
-    kinds = keys.flatten(kinds or {}) | dict.fromkeys(edges, "histogram")
-    for key, kind in kinds.items():
-        if key not in values:
-            raise KeyError(f"The results have no key {key!r}. {keys.suggestion(key, values)}")
-        if kind not in get_args(Kind):
-            raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {get_args(Kind)}.")
-    return HostResults(
-        {key: _copied(key, value) for key, value in values.items()},
-        {**getattr(results, "kinds", {}), **kinds},  # as MetricsLogger's results carry them
-        {**getattr(results, "edges", {}), **edges},
-    )
-
-
-def _copied(key: str, value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"The value of {key!r} is being traced. Under jit, use Reporter.stream.")
-    if isinstance(value, Metrics):
-        raise TypeError(f"The value of {key!r} is a Metrics state. Pass it to Reporter.report.")
-    if isinstance(value, list | tuple):
-        return [_copied(key, item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray | jax.Array) else value
-
-
-def on_host(value: Any) -> Any:
-    """Waits for JAX arrays, and turns single numbers into Python's."""
-    if isinstance(value, list):
-        return [on_host(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return np.asarray(value) if value.ndim else value.item()
-    return value

@@ -13,13 +13,13 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Kind, Writer
 from jaxmetrics.host import processes
-from jaxmetrics.host.reporting import drafts, request, streaming
+from jaxmetrics.host.reporting import drafts, request, snapshots, streaming
 from jaxmetrics.host.reporting.delivery import Arrival, Callback, Delivery
 from jaxmetrics.host.reporting.drafts import Draft
 from jaxmetrics.host.reporting.request import Keys, Request, Run
 from jaxmetrics.host.reporting.timer import Timer
 from jaxmetrics.host.reporting.worker import Failures, Worker
-from jaxmetrics.host.results import fetch, require_concrete
+from jaxmetrics.host.results import fetch, read_copy, require_concrete
 
 _reset = jax.jit(Metrics.reset)
 
@@ -88,8 +88,8 @@ class Reporter:
         steps = 0
         if not asked.step_key:
             steps = drafts.steps_along(request.checked_step(step), names, metrics.batch_shape)
-        whole = processes.gathered(metrics, names.index("device") if "device" in names else None)
-        readings = drafts.read_combined(whole, names)
+        devices = tuple(axis for axis, name in enumerate(names) if name == "device")
+        readings = read_copy(processes.gathered(metrics, devices[0] if devices else None), devices)
         self._queue(asked, lambda: drafts.drafts_of(fetch(readings), names, asked, steps, run))
         return _reset(metrics)
 
@@ -123,6 +123,11 @@ class Reporter:
 
         def receive(ready: list[Draft], only_here: bool) -> None:
             self._check_usable()
+            with self._failures.caught("streaming"):
+                if len({draft.run for draft in ready}) < len(ready):
+                    raise ValueError(
+                        "Several vmap lanes stream to one run. Give each its own run=."
+                    )
             # Not behind the reading thread, which may be waiting for this very computation.
             self._hand_over(Arrival.now(ready, asked, only_here or processes.is_first()))
 
@@ -146,10 +151,10 @@ class Reporter:
         self._check_usable()
         asked, run = Request(request.checked_prefix(prefix)), request.checked_run(run)
         steps = drafts.steps_along(request.checked_step(step), (), ())
-        kept = drafts.frozen(results, kinds, edges)
+        kept = snapshots.frozen(results, kinds, edges)
 
         def prepare() -> list[Draft]:
-            kept.values = {key: drafts.on_host(value) for key, value in kept.values.items()}
+            kept.values = {key: snapshots.on_host(value) for key, value in kept.values.items()}
             return [Draft(kept, np.asarray(steps).item(), run)]
 
         self._queue(asked, prepare)

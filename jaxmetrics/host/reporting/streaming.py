@@ -47,6 +47,7 @@ def stream(
     step = 0 if request.step_key else _scalar("step", checked_step(step))
     is_traced = isinstance(run, jax.Array)
     run = _scalar("run", checked_integers("run", run)) if is_traced else checked_run(run)
+    always = when is True
     when = jnp.asarray(_scalar("when", as_flags(as_numbers("when", when))))
     merged = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
     if merged:  # devices must agree, or some would wait for the others' collective forever
@@ -69,14 +70,16 @@ def stream(
             drafts.append(draft_of(lanes.readings, lane, request, at, name))
         receive(drafts, bool(separate))
 
-    def send() -> None:
+    def send() -> Array:
         traced = (x if isinstance(x, jax.Array) else None for x in (step, run))
         lanes = _Lanes(read(merged_over(metrics, axis_name)), when, *traced)
         leads = sum(map(jax.lax.axis_index, merged + copies), jnp.int32(0)) == 0
-        _sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], lanes))
+        return _sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], lanes))
 
-    jax.lax.cond(when, send, lambda: None)
-    return select(when, metrics.reset(), metrics)
+    sent = send() if always else jax.lax.cond(when, send, lambda: jnp.zeros_like(when))
+    # Depending on `sent` keeps the state's next record behind this one, and keeps `grad` from
+    # dropping the call.
+    return select(when & sent, metrics.reset(), metrics)
 
 
 def _scalar(name: str, array: Array) -> Array:
@@ -94,24 +97,28 @@ def _other_device_axes(merged: tuple[Hashable, ...], tree: Any) -> tuple[tuple, 
     return copies, tuple(name for name in others if name not in copies)
 
 
-def _sender(arrive: Callable[[bool, _Lanes], None], numbered: bool) -> Callable[..., None]:
+def _sender(arrive: Callable[[bool, _Lanes], None], numbered: bool) -> Callable[..., Array]:
     """A host call that stays conditional under `vmap`, where JAX's would fire for every lane."""
 
     @custom_vmap
-    def send(leads: Array, lanes: _Lanes) -> None:
-        call = functools.partial(jax.debug.callback, functools.partial(arrive, numbered))
-        jax.lax.cond(leads & lanes.when.any(), call, lambda _: None, lanes)
+    def send(leads: Array, lanes: _Lanes) -> Array:
+        def call() -> bool:
+            callback = functools.partial(jax.debug.callback, functools.partial(arrive, numbered))
+            jax.lax.cond(leads, callback, lambda _: None, lanes)
+            return True
+
+        # The barrier stops XLA from removing a condition that it knows, and the order with it.
+        return jax.lax.cond(jax.lax.optimization_barrier(lanes.when.any()), call, lambda: False)
 
     @send.def_vmap
-    def send_all(size: int, mapped: Any, leads: Array, lanes: _Lanes) -> tuple[None, None]:
+    def send_all(size: int, mapped: Any, leads: Array, lanes: _Lanes) -> tuple[Array, bool]:
         def widened(array: Array, is_mapped: bool) -> Array:
             return array if is_mapped else jax.lax.broadcast(array, (size,))
 
         lanes = jax.tree.map(widened, unsharded(lanes), mapped[1])
         if mapped[0]:  # this vmap stands for devices, which have been merged
-            _sender(arrive, numbered)(leads[0], jax.tree.map(lambda array: array[0], lanes))
-        else:
-            _sender(arrive, True)(leads, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), lanes))
-        return None, None
+            return _sender(arrive, numbered)(leads[0], jax.tree.map(lambda x: x[0], lanes)), False
+        folded = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), lanes)
+        return _sender(arrive, True)(leads, folded), False
 
     return send
