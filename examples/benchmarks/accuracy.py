@@ -20,6 +20,11 @@ def main() -> None:
         "0.1 logged 3e7 times (0.1)": (30_000_000, jnp.full(1, 0.1)),
         "2^31 + 2^20 ones (1)": (2**11 + 1, jnp.ones(2**20)),
         "[1, 3, NaN], the NaN masked (2)": (1, jnp.array([1, 3, jnp.nan]), jnp.arange(3) < 2),
+        "the same, by a mask of floats (2)": (
+            1,
+            jnp.array([1, 3, jnp.nan]),
+            jnp.array([1.0, 1, 0]),
+        ),
         "no data (NaN)": (0, jnp.ones(1)),
     }
     libraries = {name: make(["x"]) for name, make in LIBRARIES.items() if name != "dict"}

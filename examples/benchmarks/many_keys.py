@@ -74,7 +74,7 @@ def row(work: str, times: dict[str, list[float]], per: int = 1) -> list[str]:
         work,
         *cells,
         f"{timing.ratio(best, ours):.3g}",
-        f"{timing.ratio(ours, times['clu']):.2f}",
+        f"{timing.ratio(ours, times['clu']):.2g}",
     ]
 
 

@@ -13,7 +13,8 @@ import timing
 
 import jaxmetrics as jm
 
-UPDATES = 60
+UPDATES = 3 * ppo.REPORT_EVERY  # in a turn; short turns let the least drift into a pair
+ROUNDS = 201
 
 
 def main() -> None:
@@ -30,25 +31,22 @@ def main() -> None:
             jax.block_until_ready(previous)
         return agent
 
-    def logged() -> tuple[ppo_agent.Agent, jm.Metrics]:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.redirect_stdout(io.StringIO()),
-            jm.Reporter(ppo.make_writers(Path(folder), UPDATES)) as reporter,
-        ):
-            agent, _, metrics = ppo.train(logged_step, state, reporter, UPDATES)
-        return agent, metrics
+    def logged() -> ppo_agent.Agent:
+        agent, _, _ = ppo.train(logged_step, state, reporter, UPDATES)
+        reporter.flush()
+        return agent
 
-    agent, metrics = logged()
-    steps = UPDATES * ppo_agent.ROLLOUT_STEPS * ppo_agent.NUM_ENVS
-    assert jm.summarize(metrics.combine())["episode"]["steps"] == steps
-    jax.tree.map(np.testing.assert_array_equal, agent.params, bare().params)
-    without, with_all = timing.take_turns({"bare": bare, "logged": logged}, rounds=31).values()
-    cells = (
-        timing.duration(without),
-        timing.duration(with_all),
-        f"{timing.ratio(with_all, without):.3f}",
-    )
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        jm.Reporter(ppo.make_writers(Path(folder), UPDATES)) as reporter,
+    ):
+        jax.tree.map(np.testing.assert_array_equal, logged().params, bare().params)
+        steps, _ = jm.read_run(folder)["loss/value"]
+        assert steps[-1] == UPDATES * ppo_agent.ROLLOUT_STEPS * ppo_agent.NUM_ENVS
+        without, with_all = timing.take_turns({"bare": bare, "logged": logged}, ROUNDS).values()
+    per_update = (timing.duration(np.divide(times, UPDATES)) for times in (without, with_all))
+    row = [devices, *per_update, f"{timing.ratio(with_all, without):.3f}"]
     timing.show(
-        "PPO", ["Devices", "No metrics", "All metrics and writers", "Ratio"], [[devices, *cells]]
+        "PPO, per update", ["Devices", "No metrics", "All metrics and writers", "Ratio"], [row]
     )

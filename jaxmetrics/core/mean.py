@@ -34,6 +34,8 @@ class Quotient(NamedTuple):
 class Mean(Unordered):
     """The mean of all observations, Σwx / Σw."""
 
+    _computes_on_host = True
+
     def init(self) -> Quotient:
         return Quotient.zero()
 

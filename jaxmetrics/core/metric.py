@@ -40,6 +40,7 @@ class Metric(abc.ABC):
     lifetime: bool = False
 
     _takes_floats = True  # false if `batch.values` is anything but one array of floats
+    _computes_on_host = False  # true if `compute` works on a stack of NumPy states; not inherited
 
     def __init_subclass__(cls) -> None:
         # Equal metrics share compiled code, so `dataclass` must not add an equality that would

@@ -9,6 +9,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmetrics.core.exact import Array
 
@@ -62,20 +63,27 @@ class Packing:
         return {WORDS: jnp.concatenate(words), **arrays}
 
     def unpack(self, arrays: Arrays) -> Any:
+        """One state from JAX's arrays, or any stack of them from NumPy's."""
         leaves, start = [], 0
         for name, leaf in self.leaves.items():
             count = _word_count(leaf)
-            if not count:
-                leaves.append(arrays[name])
-                continue
-            words = jax.lax.slice(arrays[WORDS], (start,), (start + count,))
-            words = words.reshape(()) if count == 1 else words
-            is_flag = leaf.dtype == bool
             leaves.append(
-                words != 0 if is_flag else jax.lax.bitcast_convert_type(words, leaf.dtype)
+                _scalar(arrays[WORDS], start, count, leaf.dtype) if count else arrays[name]
             )
             start += count
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _scalar(words: Array, start: int, count: int, dtype: np.dtype) -> Array:
+    is_flag = dtype.kind == "b"
+    stored = np.uint32 if is_flag else dtype
+    value: Array
+    if isinstance(words, np.ndarray):
+        value = np.ascontiguousarray(words[..., start : start + count]).view(stored)[..., 0]
+    else:
+        part = jax.lax.slice(words, (start,), (start + count,))
+        value = jax.lax.bitcast_convert_type(part.reshape(()) if count == 1 else part, stored)
+    return value != 0 if is_flag else value
 
 
 def _word_count(leaf: Array) -> int:

@@ -1,6 +1,5 @@
 """The arithmetic of one environment step, on inputs that have been checked."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -68,24 +67,31 @@ def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
 def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
     progress, steps = sharded_alike(progress, jax.lax.stop_gradient(steps), progress.length.ndim, 1)
     carry = varying_like(progress, (progress, steps))
-    progress, totals = jax.lax.scan(functools.partial(_advance, settings), carry, steps)
+    inputs = steps, *_flags(steps)
+    progress, totals = jax.lax.scan(lambda now, tick: _advance(settings, now, *tick), carry, inputs)
     return progress, _finished(settings, totals, steps)
 
 
 @compiled(0)
 def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
     progress, given = sharded_alike(progress, jax.lax.stop_gradient(given), progress.length.ndim, 0)
-    progress, totals = _advance(settings, progress, given)
+    progress, totals = _advance(settings, progress, given, *_flags(given))
     return progress, _finished(settings, totals, given)
 
 
-def _advance(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, _Totals]:
-    live = jnp.ones_like(given.done)
-    for dummy in (given.first, progress.awaiting_dummy):
-        live = live if dummy is None else live & ~dummy
+def _flags(given: Step) -> tuple[Array, Array]:
+    """Where a transition is and where an episode ends, as far as the step alone can tell."""
+    live = jnp.ones_like(given.done) if given.first is None else ~given.first
+    return live, live & _either(given.done, given.truncated)
+
+
+def _advance(
+    settings: Settings, progress: Progress, given: Step, live: Array, ended: Array
+) -> tuple[Progress, _Totals]:
+    if progress.awaiting_dummy is not None:
+        live, ended = (flag & ~progress.awaiting_dummy for flag in (live, ended))
     if progress.finished is not None:
-        live &= progress.finished < settings.limit
-    ended = live & _either(given.done, given.truncated)
+        live, ended = (flag & (progress.finished < settings.limit) for flag in (live, ended))
     length = progress.length + live.astype(jnp.uint32)
     weights, carried = _discount_weights(settings, progress, given)
 
@@ -104,15 +110,14 @@ def _advance(settings: Settings, progress: Progress, given: Step) -> tuple[Progr
         track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
 
     continues = live & ~ended
-    kept = jax.tree.map(
+    totals = _Totals(live, ended, length, results)
+    length, running, carried = jax.tree.map(
         lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
         (length, running, carried),
     )
     awaiting = None if progress.awaiting_dummy is None else ended
     count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
-    return Progress(kept[0], kept[1], kept[2], awaiting, count), _Totals(
-        live, ended, length, results
-    )
+    return Progress(length, running, carried, awaiting, count), totals
 
 
 def _finished(settings: Settings, totals: _Totals, given: Step) -> dict[str, Any]:

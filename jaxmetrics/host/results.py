@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Tree
-from jaxmetrics.core.metrics import Metrics, groups_of, read
+from jaxmetrics.core.group import Group
+from jaxmetrics.core.metrics import Metrics, from_groups, groups_of, read
 from jaxmetrics.core.results import HostResults, Readings, nest_sorted
 from jaxmetrics.host import processes
 
@@ -20,13 +21,22 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
     skipped non-finite values are counted under `"_nonfinite"`. If the state spans several
     processes, all of them must call this.
     """
-    return nest_sorted(to_results(fetch(start_reading(metrics))).values)
+    return nest_sorted(read_now(metrics).values)
 
 
-def start_reading(metrics: Metrics) -> list[Readings]:
-    """Starts computing the results, without waiting for them."""
+def read_now(metrics: Metrics) -> HostResults:
+    """Waits for the device, and returns flat results."""
     require_concrete(metrics)
-    return read_copy(processes.readable(metrics))
+    simple: list[Group] = []
+    others: list[Group] = []
+    for group in groups_of(processes.readable(metrics)):
+        # For these, a round trip to the device would take longer than the arithmetic.
+        is_simple = vars(type(group.recipe.metric)).get("_computes_on_host")
+        (simple if is_simple else others).append(group)
+    pending = read_copy(from_groups(others)) if others else []
+    with np.errstate(all="ignore"):
+        readings = [Readings(each.recipe.read(fetch(each.arrays)), each.layout) for each in simple]
+    return to_results(readings + fetch(pending))
 
 
 def read_copy(metrics: Metrics, combined: tuple[int, ...] = ()) -> list[Readings]:

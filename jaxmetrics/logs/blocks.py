@@ -12,7 +12,7 @@ from jaxmetrics.core.results import HostResults
 from jaxmetrics.core.values import Input, Masked
 from jaxmetrics.host.logged.track import MOST_ELEMENTS
 from jaxmetrics.host.logged.values import Deferred, capture_numbers
-from jaxmetrics.host.results import fetch, start_reading, to_results
+from jaxmetrics.host.results import read_now
 from jaxmetrics.logs.meters import Meter
 from jaxmetrics.stats.bins import Heatmap
 
@@ -52,7 +52,7 @@ class Blocked(Meter):
 
     def report(self, into: HostResults) -> None:
         self._fold()
-        results = to_results(fetch(start_reading(self._state)))
+        results = read_now(self._state)
         into.values |= results.values
         into.kinds |= results.kinds
         into.edges |= results.edges

@@ -36,6 +36,8 @@ class Ema(Metric):
     coeff: float = 0.01
     lifetime: bool = dataclasses.field(default=True, kw_only=True)
 
+    _computes_on_host = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (isinstance(self.coeff, numbers.Real) and 0 < float(self.coeff) <= 1):

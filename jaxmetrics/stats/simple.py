@@ -17,6 +17,8 @@ from jaxmetrics.core.metric import Unordered
 class Sum(Unordered):
     """The compensated sum of all observations, Σwx. It is 0 with no data."""
 
+    _computes_on_host = True
+
     def init(self) -> Total:
         return Total.zero()
 
@@ -46,6 +48,7 @@ class Counter(Unordered):
     lifetime: bool = dataclasses.field(default=True, kw_only=True)
 
     _takes_floats = False
+    _computes_on_host = True
 
     def init(self) -> Count:
         return Count.zero()
@@ -96,6 +99,8 @@ class _Extreme(Unordered):
 class Max(_Extreme):
     """The largest observation."""
 
+    _computes_on_host = True
+
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -103,3 +108,4 @@ class Min(_Extreme):
     """The smallest observation."""
 
     _sign = -1.0
+    _computes_on_host = True
