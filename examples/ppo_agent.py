@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 NUM_ACTIONS = 2
-NUM_ENVS = 32  # over all devices
+NUM_ENVS = 128  # over all devices
 ROLLOUT_STEPS = 128
 UPDATES = 60
 EPOCHS = 4

@@ -1,6 +1,7 @@
 """`examples/ppo.py` with all its metrics and writers, against the same training with none."""
 
 import contextlib
+import functools
 import io
 import tempfile
 from pathlib import Path
@@ -13,8 +14,9 @@ import timing
 
 import jaxmetrics as jm
 
-UPDATES = 3 * ppo.REPORT_EVERY  # in a turn; short turns let the least drift into a pair
-ROUNDS = 201
+CADENCES = ppo.REPORT_EVERY, 1  # updates between reports
+UPDATES = 2 * ppo.REPORT_EVERY  # in a turn; short turns let the least drift into a pair
+ROUNDS = 81
 
 
 def main() -> None:
@@ -31,7 +33,8 @@ def main() -> None:
             jax.block_until_ready(previous)
         return agent
 
-    def logged() -> ppo_agent.Agent:
+    def logged(cadence: int) -> ppo_agent.Agent:
+        ppo.REPORT_EVERY = cadence
         agent, _, _ = ppo.train(logged_step, state, reporter, UPDATES)
         reporter.flush()
         return agent
@@ -41,12 +44,19 @@ def main() -> None:
         contextlib.redirect_stdout(io.StringIO()),
         jm.Reporter(ppo.make_writers(Path(folder), UPDATES)) as reporter,
     ):
-        jax.tree.map(np.testing.assert_array_equal, logged().params, bare().params)
+        jax.tree.map(np.testing.assert_array_equal, logged(1).params, bare().params)
         steps, _ = jm.read_run(folder)["loss/value"]
         assert steps[-1] == UPDATES * ppo_agent.ROLLOUT_STEPS * ppo_agent.NUM_ENVS
-        without, with_all = timing.take_turns({"bare": bare, "logged": logged}, ROUNDS).values()
-    per_update = (timing.duration(np.divide(times, UPDATES)) for times in (without, with_all))
-    row = [devices, *per_update, f"{timing.ratio(with_all, without):.3f}"]
+        runs = {str(n): functools.partial(logged, n) for n in CADENCES}
+        times = timing.take_turns({"no metrics": bare, **runs}, ROUNDS)
+    rows = [
+        [
+            name,
+            timing.duration(np.divide(x, UPDATES)),
+            f"{timing.ratio(x, times['no metrics']):.3f}",
+        ]
+        for name, x in times.items()
+    ]
     timing.show(
-        "PPO, per update", ["Devices", "No metrics", "All metrics and writers", "Ratio"], [row]
+        f"PPO on {devices} devices", ["Updates per report", "Time per update", "Ratio"], rows
     )

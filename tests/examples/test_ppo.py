@@ -10,7 +10,7 @@ from tests.writers.samples import write_all
 from tests.writers.stored import tensorboard_curves
 
 SCRIPT = Path(__file__).parents[2] / "examples/ppo.py"
-STEPS_PER_UPDATE = 32 * 128
+STEPS_PER_UPDATE = 128 * 128
 
 
 def run(*arguments):

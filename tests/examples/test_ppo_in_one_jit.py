@@ -8,7 +8,7 @@ import pytest
 import jaxmetrics as jm
 
 SCRIPT = Path(__file__).parents[2] / "examples/ppo_in_one_jit.py"
-STEPS_PER_UPDATE = 32 * 128
+STEPS_PER_UPDATE = 128 * 128
 
 
 @pytest.fixture(autouse=True)
