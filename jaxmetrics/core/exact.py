@@ -56,7 +56,9 @@ def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is NaN over zero, and infinite if either side has overflowed."""
     xp = _arithmetic(numerator, denominator)
     overflowed = xp.isinf(numerator) | xp.isinf(denominator)
-    dividend = xp.where(overflowed, xp.where(numerator < 0, -np.inf, np.inf), numerator)
+    dividend = xp.where(
+        overflowed & (numerator < 0), -np.inf, xp.where(overflowed, np.inf, numerator)
+    )
     divisor = xp.where(overflowed, xp.sign(denominator), denominator)
     return dividend / xp.where(denominator == 0, np.nan, divisor)
 

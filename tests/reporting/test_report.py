@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
+from tests import streams
 
 
 @pytest.fixture
@@ -90,6 +91,12 @@ def test_records_say_how_to_show_each_result(reporter, written):
     assert record.edges == {"train/bins": (0.0, 1.0, 2.0)}
     assert record.results["train"]["bins"].tolist() == [0, 0, 1, 1]
     assert record.results["_nonfinite"] == {"train": {"bins": 2}}
+
+
+def test_a_record_holds_exactly_what_summarize_gives(reporter, written):
+    metrics = jax.jit(streams.extend)(jm.Metrics(streams.DECLARED), *streams.stream(0))
+    reporter.report(metrics, 0)
+    np.testing.assert_equal(written()[0].results, jm.summarize(metrics))
 
 
 def test_device_seed_and_time_axes(reporter, written, metrics):
