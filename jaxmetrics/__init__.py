@@ -1,6 +1,8 @@
 """Exact, mergeable training metrics that live inside jitted JAX steps."""
 
 from jaxmetrics import episodes, testing, writers
+from jaxmetrics.analysis.plot import plot_runs
+from jaxmetrics.analysis.runs import read_run
 from jaxmetrics.core import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
@@ -11,11 +13,9 @@ from jaxmetrics.core.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
 from jaxmetrics.host.checkpoints import load, save
 from jaxmetrics.host.metrics_logger import MetricsLogger
-from jaxmetrics.host.plot import plot_runs
-from jaxmetrics.host.reporting.reporter import Reporter
 from jaxmetrics.host.results import summarize
-from jaxmetrics.host.runs import read_run
-from jaxmetrics.host.short_episodes import warn_short_episodes
+from jaxmetrics.reporting.reporter import Reporter
+from jaxmetrics.reporting.short_episodes import warn_short_episodes
 from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last

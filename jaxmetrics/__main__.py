@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxmetrics.host.cli import main
+from jaxmetrics.analysis.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

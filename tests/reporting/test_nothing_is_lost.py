@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.host.reporting import worker
+from jaxmetrics.reporting import worker
 
 
 class Calling:

@@ -5,7 +5,7 @@ import csv
 import json
 import struct
 
-from jaxmetrics.host.runs import read_run
+from jaxmetrics.analysis.runs import read_run
 
 
 def jsonl_curves(folder):

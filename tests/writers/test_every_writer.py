@@ -144,7 +144,7 @@ def test_missing_package_gives_the_install_command(make, module, command, monkey
 
 
 def test_import_loads_no_logger():
-    code = "import sys, jaxmetrics.writers, jaxmetrics.host.cli; print(*sys.modules)"
+    code = "import sys, jaxmetrics.writers, jaxmetrics.analysis.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "jaxmetrics.writers.wandb" in loaded
     assert not {"tensorboard", "wandb", "mlflow", "matplotlib", "rich.live"} & set(loaded)

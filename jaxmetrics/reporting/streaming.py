@@ -14,8 +14,8 @@ from jaxmetrics.core.exact import Array, select
 from jaxmetrics.core.metrics import Metrics, merged_over, read
 from jaxmetrics.core.results import Readings
 from jaxmetrics.core.values import as_flags, as_numbers
-from jaxmetrics.host.reporting.drafts import Draft, draft_of
-from jaxmetrics.host.reporting.request import Request, checked_integers, checked_run, checked_step
+from jaxmetrics.reporting.drafts import Draft, draft_of
+from jaxmetrics.reporting.request import Request, checked_integers, checked_run, checked_step
 
 Receiver = Callable[[list[Draft], bool], None]  # drafts, and whether only this process has them
 

@@ -10,11 +10,11 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.core.results import HostResults, nest_sorted
 from jaxmetrics.host import processes
-from jaxmetrics.host.reporting.drafts import Draft
-from jaxmetrics.host.reporting.rates import Rates
-from jaxmetrics.host.reporting.request import Request, Run
-from jaxmetrics.host.reporting.snapshots import frozen, on_host
-from jaxmetrics.host.reporting.worker import Failures
+from jaxmetrics.reporting.drafts import Draft
+from jaxmetrics.reporting.rates import Rates
+from jaxmetrics.reporting.request import Request, Run
+from jaxmetrics.reporting.snapshots import frozen, on_host
+from jaxmetrics.reporting.worker import Failures
 
 Callback = Callable[[Record], Mapping[Any, Any] | None]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.host.reporting.drafts import Draft
-from jaxmetrics.host.reporting.request import RATE_SUFFIX, Request, Run
+from jaxmetrics.reporting.drafts import Draft
+from jaxmetrics.reporting.request import RATE_SUFFIX, Request, Run
 
 
 class Rates:

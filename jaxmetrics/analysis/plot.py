@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxmetrics.analysis.curves import Folders, load_runs
+from jaxmetrics.analysis.runs import Curves
+from jaxmetrics.analysis.seeds import across_seeds
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
-from jaxmetrics.host.curves import Folders, load_runs
-from jaxmetrics.host.runs import Curves
-from jaxmetrics.host.seeds import across_seeds
 from jaxmetrics.writers.entries import is_selected
 from jaxmetrics.writers.packages import require
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxmetrics.host.plot import plot_runs
+from jaxmetrics.analysis.plot import plot_runs
 
 
 def main(argv: Sequence[str] | None = None) -> int:

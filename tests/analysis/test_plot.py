@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from jaxmetrics.analysis.cli import main
+from jaxmetrics.analysis.plot import plot_runs
+from jaxmetrics.analysis.seeds import across_seeds
 from jaxmetrics.core.record import Record
-from jaxmetrics.host.cli import main
-from jaxmetrics.host.plot import plot_runs
-from jaxmetrics.host.seeds import across_seeds
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import INF, every_kind, write_all
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.results import HostResults, Readings
-from jaxmetrics.host.reporting.request import Request, Run
 from jaxmetrics.host.results import to_results
+from jaxmetrics.reporting.request import Request, Run
 
 Axes = tuple[str, ...]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.host.runs import Curves, collect, find_log, logs_in_subfolders, read_entries
+from jaxmetrics.analysis.runs import Curves, collect, find_log, logs_in_subfolders, read_entries
 from jaxmetrics.writers.entries import elements
 from jaxmetrics.writers.folders import SEED_FOLDER
 from jaxmetrics.writers.json_format import FILE_NAME

@@ -13,13 +13,13 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Kind, Writer
 from jaxmetrics.host import processes
-from jaxmetrics.host.reporting import drafts, request, snapshots, streaming
-from jaxmetrics.host.reporting.delivery import Arrival, Callback, Delivery
-from jaxmetrics.host.reporting.drafts import Draft
-from jaxmetrics.host.reporting.request import Keys, Request, Run
-from jaxmetrics.host.reporting.timer import Timer
-from jaxmetrics.host.reporting.worker import Failures, Worker
 from jaxmetrics.host.results import fetch, read_copy, require_concrete
+from jaxmetrics.reporting import drafts, request, snapshots, streaming
+from jaxmetrics.reporting.delivery import Arrival, Callback, Delivery
+from jaxmetrics.reporting.drafts import Draft
+from jaxmetrics.reporting.request import Keys, Request, Run
+from jaxmetrics.reporting.timer import Timer
+from jaxmetrics.reporting.worker import Failures, Worker
 
 _reset = jax.jit(Metrics.reset)
 

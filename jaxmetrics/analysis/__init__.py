@@ -1,0 +1,1 @@
+"""Reads finished or running runs from their logs, and compares and plots them."""
