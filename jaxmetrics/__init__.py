@@ -1,8 +1,9 @@
 """Exact, mergeable training metrics that live inside jitted JAX steps."""
 
-from jaxmetrics import episodes, testing, writers
-from jaxmetrics.analysis.plot import plot_runs
-from jaxmetrics.analysis.runs import read_run
+import importlib as _importlib
+import typing as _typing
+
+from jaxmetrics import episodes
 from jaxmetrics.core import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
@@ -11,11 +12,6 @@ from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.core.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
-from jaxmetrics.host.checkpoints import load, save
-from jaxmetrics.host.metrics_logger import MetricsLogger
-from jaxmetrics.host.results import summarize
-from jaxmetrics.reporting.reporter import Reporter
-from jaxmetrics.reporting.short_episodes import warn_short_episodes
 from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
@@ -25,6 +21,30 @@ from jaxmetrics.stats.simple import Counter, Max, Min, Sum
 from jaxmetrics.stats.summary import Summary
 from jaxmetrics.stats.window import Window
 from jaxmetrics.stats.wrappers import From, Replicated
+
+if _typing.TYPE_CHECKING:
+    from jaxmetrics import testing, writers
+    from jaxmetrics.analysis.plot import plot_runs
+    from jaxmetrics.analysis.runs import read_run
+    from jaxmetrics.host.checkpoints import load, save
+    from jaxmetrics.host.metrics_logger import MetricsLogger
+    from jaxmetrics.host.results import summarize
+    from jaxmetrics.reporting.reporter import Reporter
+    from jaxmetrics.reporting.short_episodes import warn_short_episodes
+
+# What runs on the host is imported at first use, so that a program pays only for what it calls.
+_ON_FIRST_USE = {
+    "MetricsLogger": "host.metrics_logger",
+    "Reporter": "reporting.reporter",
+    "load": "host.checkpoints",
+    "plot_runs": "analysis.plot",
+    "read_run": "analysis.runs",
+    "save": "host.checkpoints",
+    "summarize": "host.results",
+    "testing": "testing",
+    "warn_short_episodes": "reporting.short_episodes",
+    "writers": "writers",
+}
 
 __all__ = [
     "Batch",
@@ -63,3 +83,16 @@ __all__ = [
     "warn_short_episodes",
     "writers",
 ]
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+        globals()[name] = module if _ON_FIRST_USE[name] == name else getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
