@@ -36,13 +36,18 @@ if _typing.TYPE_CHECKING:
 _ON_FIRST_USE = {
     "MetricsLogger": "host.metrics_logger",
     "Reporter": "reporting.reporter",
+    "collect": "taps",
+    "compare": "analysis.comparison",
     "load": "host.checkpoints",
     "plot_runs": "analysis.plot",
     "read_run": "analysis.runs",
+    "read_runs": "analysis.frames",
     "save": "host.checkpoints",
     "summarize": "host.results",
+    "tap": "taps",
     "testing": "testing",
     "warn_short_episodes": "reporting.short_episodes",
+    "watch": "taps",
     "writers": "writers",
 }
 
