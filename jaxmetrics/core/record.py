@@ -1,13 +1,20 @@
 """What writers receive: results at one step, with a hint on how to show each."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from jaxmetrics.core.keys import flatten
 
-Kind = Literal["scalar", "array", "series", "histogram", "image"]
+Kind = Literal["scalar", "array", "series", "histogram", "image", "video", "line", "confusion"]
+Outcome = Literal["finished", "failed", "interrupted"]
+Run = int | str | None
+RunId = tuple[Run, tuple[tuple[str, Any], ...]]
+
+SEED = "seed"  # the config entry that comparisons pool over
 
 _MOST_CURVES = 64  # a larger grid of numbers reads better as a picture
 
@@ -19,13 +26,35 @@ def infer_kind(value: Any) -> Kind:
     shape = np.shape(value)
     if not shape:
         return "scalar"
+    if len(shape) == 4 and shape[-1] in (1, 3, 4) and getattr(value, "dtype", None) == np.uint8:
+        return "video"
     drawable = len(shape) == 2 or (len(shape) == 3 and shape[-1] in (1, 3, 4))
     return "image" if drawable and np.size(value) > _MOST_CURVES else "array"
 
 
+def run_id(run: Run, run_config: Mapping[str, Any]) -> RunId:
+    """What a run is known by: `run`, and its own config's items, sorted and as they compare."""
+    return run, tuple(sorted((name, comparable(value)) for name, value in run_config.items()))
+
+
+def comparable(value: Any) -> Any:
+    """One spelling for config values that are equal as float32, whether traced or not."""
+    if not isinstance(value, float):
+        return value
+    with np.errstate(over="ignore"):
+        rounded = float(str(np.float32(value)))
+    if math.isnan(rounded):
+        return "nan"
+    return int(rounded) if rounded.is_integer() and abs(rounded) < 1e15 else rounded
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """The results of one run at one step.
+    """The results of one run at one step. All writers share it, so none may change it.
+
+    >>> record = jm.Record(10, {"eval": {"return": 2.5}}, run_config={"lr": 0.1})
+    >>> record.flat(), record.kinds, record.config
+    ({'eval/return': 2.5}, {'eval/return': 'scalar'}, {'lr': 0.1})
 
     Attributes:
         step: The x axis, an exact integer.
@@ -34,27 +63,43 @@ class Record:
         time: Seconds since the Unix epoch.
         kinds: For each slash-separated key, `"scalar"`, `"array"` (one curve per element),
             `"series"` (values along the first axis, oldest first), `"histogram"` (counts along
-            the last axis) or `"image"`. Kinds that are left out are inferred from the values.
+            the last axis), `"image"`, `"video"` (uint8 `[time, height, width, 1|3|4]`), `"line"`
+            (one plot of the values against their index along the last axis) or `"confusion"` (a
+            square matrix of counts, whose rows are the true classes). Kinds that are left out are
+            inferred from the values.
         edges: For each histogram, its bin edges. It has one count more than edges: the first
             count is the underflow and the last the overflow.
         origin_step: For a record made by `against=`, whose `step` is on another counter's
             scale, the step of the report that it came from. Otherwise None.
+        config: The job's hyper-parameters joined with `run_config`, by slash-separated key. A
+            value is None, a bool, a number, a string, or a list of such values.
+        run_config: The entries of `config` that tell this run from the others of a sweep; none is
+            a list. A run is known by `run` and these, with floats compared as float32.
+        labels: For each confusion matrix whose classes have names, those names.
     """
 
     step: int
     results: dict[str, Any]
     _: dataclasses.KW_ONLY
-    run: int | str | None = None
+    run: Run = None
     time: float = 0.0
     kinds: dict[str, Kind] = dataclasses.field(default_factory=dict)
     edges: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     origin_step: int | None = None
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    run_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    labels: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         kinds = {
             key: self.kinds.get(key) or infer_kind(value) for key, value in self.flat().items()
         }
         object.__setattr__(self, "kinds", kinds)
+        if self.run_config:
+            object.__setattr__(self, "config", self.config | self.run_config)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"config": {}, "run_config": {}, "labels": {}} | state)  # older pickles
 
     def flat(self) -> dict[str, Any]:
         """The results as `{"a/b": value}`, keyed like `kinds`."""
@@ -62,7 +107,21 @@ class Record:
 
 
 class Writer(Protocol):
-    """A destination for records. If it also has `flush()`, `Reporter.flush` calls that."""
+    """A destination for records. A `Reporter` gives each writer a thread of its own.
+
+    Two more methods are optional. `Reporter.flush` calls `flush()`. Just before `close`, the
+    `Reporter` calls `set_outcome(outcome)` with how the job ended: `"finished"`, `"failed"` or
+    `"interrupted"`.
+
+    >>> class Steps:
+    ...     def write(self, record): print(record.step)
+    ...     def set_outcome(self, outcome): print(outcome)
+    ...     def close(self): pass
+    >>> with jm.Reporter([Steps()]) as reporter:
+    ...     reporter.write({"loss": 0.5}, step=10)
+    10
+    finished
+    """
 
     def write(self, record: Record) -> None:
         """Stores or shows one record. Calls come in order, from one thread at a time."""

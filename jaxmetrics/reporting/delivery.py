@@ -91,6 +91,7 @@ class Delivery:
             time=arrival.time,
             kinds=_prefixed(prefix, results.kinds),
             edges=_prefixed(prefix, results.edges),
+            labels=_prefixed(prefix, getattr(results, "labels", {})),
         )
 
     def _write(self, records: Sequence[Record]) -> None:
@@ -142,6 +143,7 @@ def _against(record: Record, draft: Draft, counters: Sequence[str]) -> list[Reco
             results=keys.nest(moved(counter, record.flat())),
             kinds=moved(counter, record.kinds),
             edges=moved(counter, record.edges),
+            labels=moved(counter, record.labels),
             origin_step=record.step,
         )
         for counter in counters
