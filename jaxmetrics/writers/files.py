@@ -3,14 +3,13 @@
 import contextlib
 import math
 import operator
-import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers.folders import digest
+from jaxmetrics.writers.storage import append, replace
 
 # Stand-ins for the step of a row that has none.
 KEEP = -math.inf  # such as a header
@@ -41,44 +40,6 @@ def training_step(record: Record) -> int:
     return int(record.step if record.origin_step is None else record.origin_step)
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    """Adds the file's name to errors, which a full disk's error lacks."""
-    try:
-        yield
-    except OSError as error:
-        message = f"Could not write to {path}: {error.strerror or error}. What it held is kept."
-        raise OSError(error.errno, message) from error
-
-
-def append(path: Path, data: bytes) -> None:
-    """Hands all of `data` to the operating system, or none of it."""
-    with _writing(path):
-        size = path.stat().st_size if path.exists() else 0
-        try:
-            with path.open("ab") as file:
-                file.write(data)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.truncate(path, size)
-            raise
-
-
-def replace(path: Path, rows: Iterable[bytes]) -> None:
-    """Swaps in new contents at once, so that a reader or a crash finds the old or the new."""
-    # The name must not look like an event file, or TensorBoard would read it.
-    draft = path.with_name(f".draft-{digest(path.name)}")
-    try:
-        with _writing(path):
-            with draft.open("wb") as file:
-                file.writelines(rows)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def supersede(
     path: Path, read: Callable[[Path], Iterator[Row]], resume_step: int | None, aside: Path
 ) -> float:
@@ -94,8 +55,7 @@ def supersede(
         else:
             all_stay = False
     if not all_stay:
-        with _writing(aside), aside.open("ab") as file:
-            file.writelines(row.data for row in read(path) if not stays(row))
+        append(aside, b"".join(row.data for row in read(path) if not stays(row)))
         replace(path, (row.data for row in read(path) if stays(row)))
     return furthest
 

@@ -1,0 +1,66 @@
+import concurrent.futures
+import re
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from jaxmetrics.writers import parts, storage
+from tests.writers.bucket import bucket  # noqa: F401
+
+
+@pytest.fixture(params=["local", "s3", "memory"])
+def folder(request, tmp_path):
+    if request.param == "s3":
+        return storage.locate(request.getfixturevalue("bucket")) / "run"
+    return storage.locate(tmp_path if request.param == "local" else f"memory://{uuid.uuid4().hex}")
+
+
+def test_files_are_replaced_listed_and_read(folder):
+    assert storage.list_files(folder / "none") == []
+    for name in ("b", "lr=0.1,x%20y/a", "a"):
+        storage.replace(folder / name, [b"old"])
+        storage.replace(folder / name, [b"new ", name.encode()])
+    assert storage.list_files(folder) == [folder / "a", folder / "b"]
+    assert storage.read_files(storage.list_files(folder)) == [b"new a", b"new b"]
+    assert storage.list_files(folder, recursive=True)[2].read_bytes() == b"new lr=0.1,x%20y/a"
+    assert [(folder / name).is_file() for name in ("a", "c", "lr=0.1,x%20y")] == [1, 0, 0]
+    with pytest.raises(FileNotFoundError):
+        (folder / "c").read_bytes()
+
+
+def test_threads_that_replace_one_file_leave_a_whole_one(tmp_path):
+    def save(byte):
+        storage.replace(tmp_path / "file", [bytes([byte]) * 10_000] * 20)
+        data = (tmp_path / "file").read_bytes()
+        return len(data), len(set(data))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(save, range(20))) == {(200_000, 1)}
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_url_that_went_through_path_is_still_a_url():
+    assert storage.locate(Path("s3://b/run")) == storage.locate("s3://b/run/")
+    assert str(storage.locate(Path("s3://b/run"))) == "s3://b/run"
+    assert storage.locate("trial:/run") == Path("trial:/run")
+    assert storage.locate("file:///a/b") == storage.locate(Path("file:///a/b")) == Path("/a/b")
+    with pytest.raises(ValueError, match="s3:// URL that was joined to a local folder"):
+        storage.locate(Path("s3://b/run").absolute())
+
+
+def test_url_without_the_extra_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(ModuleNotFoundError, match=re.escape("jaxmetrics[remote]")):
+        storage.locate(Path("s3://b/run"))
+
+
+def test_log_is_read_across_its_parts(folder):
+    log = folder / "metrics.jsonl"
+    for start, data in {0: b"ab\ncd\n", 3: b"cd\n", 6: b"ef\n", 9: b"gh\n"}.items():
+        storage.replace(parts.part(log, start), [data])
+    assert parts.read_log(log) == b"ab\ncd\nef\ngh\n"
+    parts.part(log, 6).unlink()
+    with pytest.raises(FileNotFoundError, match="000000000006 is missing"):
+        parts.read_log(log)
