@@ -13,7 +13,7 @@ from jaxmetrics.host.logged.values import capture_item, on_host, refuse_tracer
 from jaxmetrics.logs.accumulator import Accumulator
 from jaxmetrics.logs.handlers import TRACE, Traced
 from jaxmetrics.writers import console_text
-from jaxmetrics.writers.entries import entries
+from jaxmetrics.writers.results import results_of
 
 
 class Logger(logging.LoggerAdapter):
@@ -71,7 +71,7 @@ class Logger(logging.LoggerAdapter):
         self._summary = self._accumulator.read(reset=reset)
         summary = keys.nest(self._summary.values)
         record = self._record(step, summary)
-        cells = [f"{entry.key}={console_text.describe(entry)}" for entry in entries(record)]
+        cells = [f"{result.key}={console_text.describe(result)}" for result in results_of(record)]
         self.info("%s", console_text.printable("  ".join([f"step {step:,}", *cells])))
         self._emit(record)
         return summary

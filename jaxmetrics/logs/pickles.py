@@ -15,8 +15,8 @@ import numpy as np
 from jaxmetrics.core.record import Record
 from jaxmetrics.logs.handlers import TRACE, Traced
 from jaxmetrics.writers import files
-from jaxmetrics.writers.entries import entries
 from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers.results import results_of
 
 _TEXT = "text"
 _PROTOCOL = 4
@@ -98,7 +98,7 @@ class PickleHandler(logging.Handler):
 
 
 def _add_points(data: dict[str, list[Any]], record: Record) -> None:
-    for key, kind, value, _ in entries(record):
+    for key, kind, value, _ in results_of(record):
         if kind == "series":
             points = zip(range(record.step - len(value), record.step), value, strict=True)
         else:

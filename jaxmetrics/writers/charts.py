@@ -5,23 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmetrics.writers.entries import Entry, bin_values, elements, indexed
 from jaxmetrics.writers.pictures import Picture, draw
+from jaxmetrics.writers.results import Result, bin_values, elements, indexed
 
 
-class Bins(NamedTuple):
+class Bars(NamedTuple):
     """A histogram as dashboards take it, with one more edge than counts."""
 
     counts: np.ndarray
     edges: np.ndarray
 
 
-Chart = int | float | str | Bins | Picture
+Chart = int | float | str | Bars | Picture
 
 
-def charts(entry: Entry) -> Iterator[tuple[str, Chart]]:
+def charts(result: Result) -> Iterator[tuple[str, Chart]]:
     """The charts that show one result, each with its name."""
-    key, kind, value, edges = entry
+    key, kind, value, edges = result
     if kind == "text":
         yield key, value if isinstance(value, str) else "\n".join(value)
     elif kind == "image":
@@ -49,9 +49,9 @@ def _series(key: str, items: np.ndarray | list[np.ndarray]) -> Iterator[tuple[st
             yield name, draw(part) if part.ndim > 1 else _bins(*bin_values(np.atleast_1d(part)))
 
 
-def _bins(counts: np.ndarray, edges: Sequence[float]) -> Bins:
+def _bins(counts: np.ndarray, edges: Sequence[float]) -> Bars:
     """Makes an under- or overflow that was used into a bin as wide as its neighbour."""
     below, above = (edges[1] - edges[0], edges[-1] - edges[-2]) if len(edges) > 1 else (1, 1)
     closed = np.array([edges[0] - below, *edges, edges[-1] + above])
     start, stop = (0 if counts[0] else 1), len(counts) - (0 if counts[-1] else 1)
-    return Bins(counts[start:stop], closed[start : stop + 1])
+    return Bars(counts[start:stop], closed[start : stop + 1])

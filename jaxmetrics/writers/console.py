@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TextIO
 from jaxmetrics.core.keys import DROPPED, NONFINITE, Key, as_key
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import console_text
-from jaxmetrics.writers.entries import entries, is_selected
 from jaxmetrics.writers.folders import run_name
+from jaxmetrics.writers.results import is_selected, results_of
 
 if TYPE_CHECKING:
     from jaxmetrics.writers.console_table import LiveTable
@@ -56,12 +56,12 @@ class Console:
             return
         cells = {}
         counts = {name: collections.Counter[str]() for name in _WARNINGS}
-        for entry in entries(record):
-            head, _, rest = entry.key.partition("/")
-            if head in counts and rest and entry.kind in ("scalar", "array"):
-                counts[head][rest] += console_text.total(entry.value)
-            elif self._keys is None or any(is_selected(entry.key, key) for key in self._keys):
-                cells[entry.key] = console_text.describe(entry)
+        for result in results_of(record):
+            head, _, rest = result.key.partition("/")
+            if head in counts and rest and result.kind in ("scalar", "array"):
+                counts[head][rest] += console_text.total(result.value)
+            elif self._keys is None or any(is_selected(result.key, key) for key in self._keys):
+                cells[result.key] = console_text.describe(result)
         for name, new in counts.items():
             self._totals[name] += new
         file = self._file or sys.stdout

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.writers.entries import Entry
+from jaxmetrics.writers.results import Result
 
 _MOST_ELEMENTS = 6
 _LONGEST_TEXT = 60
@@ -16,9 +16,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def describe(entry: Entry) -> str:
+def describe(result: Result) -> str:
     """One result in a few characters: a number in full, anything larger in outline."""
-    _, kind, value, _ = entry
+    _, kind, value, _ = result
     if kind == "scalar":
         return _number(value)
     if kind == "text":

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import files
-from jaxmetrics.writers.entries import Entry, elements, entries
 from jaxmetrics.writers.folders import output_folder, run_folder
 from jaxmetrics.writers.json_format import NewerFormatError, dumps, to_json
+from jaxmetrics.writers.results import Result, elements, results_of
 
 _FILE_NAME = "metrics.csv"
 _VERSION = 1
@@ -43,8 +43,8 @@ class Csv:
         path, columns = self._tables[record.run]
         own = (record.step, record.time, record.origin_step, _VERSION)
         cells: dict[str, object] = dict(zip(_OWN_COLUMNS, own, strict=True))
-        for entry in entries(record):
-            cells.update((_heading(key), cell) for key, cell in _cells(entry))
+        for result in results_of(record):
+            cells.update((_heading(key), cell) for key, cell in _cells(result))
         known = set(columns)
         if late := [name for name in cells if name not in known]:
             files.replace(path, _widened(path, columns, late))
@@ -69,8 +69,8 @@ class Csv:
         return path, columns
 
 
-def _cells(entry: Entry) -> Iterator[tuple[str, object]]:
-    key, kind, value, edges = entry
+def _cells(result: Result) -> Iterator[tuple[str, object]]:
+    key, kind, value, edges = result
     if kind in ("scalar", "array"):
         for name, number in elements(key, value) if kind == "array" else [(key, value)]:
             yield name, int(number) if isinstance(number, bool) else number
@@ -111,7 +111,7 @@ def _widened(path: Path, columns: list[str], late: list[str]) -> Iterator[bytes]
             yield row.data.rstrip(b"\r\n") + b"," * len(late) + b"\r\n"
 
 
-def _rows(path: Path) -> Iterator[files.Row]:
+def _rows(path: Path) -> Iterator[files.Piece]:
     """The rows as bytes, so that rewriting the file cannot change a cell."""
     data, is_header = b"", True
     with path.open("rb") as file:
@@ -120,14 +120,14 @@ def _rows(path: Path) -> Iterator[files.Row]:
             if data.count(b'"') % 2 or not data.endswith(b"\n"):  # the row goes on
                 continue
             if is_header or not data.strip():
-                yield files.Row(data, files.KEEP)
+                yield files.Piece(data, files.KEEP)
             else:
-                yield files.Row(data, _step(data, f"Line {number} of {path}"))
+                yield files.Piece(data, _step(data, f"Line {number} of {path}"))
             data, is_header = b"", False
     if data and is_header:
         raise ValueError(f"{path} ends within its header. Move it away, or use another folder.")
     if data:
-        yield files.Row(data + b"\r\n", files.TORN)
+        yield files.Piece(data + b"\r\n", files.TORN)
 
 
 def _step(row: bytes, place: str) -> int:

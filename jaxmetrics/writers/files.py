@@ -16,7 +16,7 @@ KEEP = -math.inf  # such as a header
 TORN = math.inf  # the unfinished last row that a crash left
 
 
-class Row(NamedTuple):
+class Piece(NamedTuple):
     """A piece of a log file, and the step by which `resume_step` judges it."""
 
     data: bytes
@@ -41,11 +41,11 @@ def training_step(record: Record) -> int:
 
 
 def supersede(
-    path: Path, read: Callable[[Path], Iterator[Row]], resume_step: int | None, aside: Path
+    path: Path, read: Callable[[Path], Iterator[Piece]], resume_step: int | None, aside: Path
 ) -> float:
     """Moves a torn row and those past `resume_step` to `aside`. Returns the furthest step left."""
 
-    def stays(row: Row) -> bool:
+    def stays(row: Piece) -> bool:
         return row.step < TORN if resume_step is None else row.step <= resume_step
 
     furthest, all_stay = KEEP, True
@@ -61,7 +61,7 @@ def supersede(
 
 
 def reopen(
-    path: Path, read: Callable[[Path], Iterator[Row]], resume_step: int | None, first: Record
+    path: Path, read: Callable[[Path], Iterator[Piece]], resume_step: int | None, first: Record
 ) -> None:
     """Readies a text log that already has rows for the first record of a new process."""
     furthest = supersede(path, read, resume_step, path.with_suffix(f".superseded{path.suffix}"))

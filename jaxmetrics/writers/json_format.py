@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers.entries import Entry, entries
+from jaxmetrics.writers.results import Result, results_of
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 1
@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
     step: int
     origin_step: int | None
-    entries: list[Entry]
+    entries: list[Result]
 
 
 def dumps(value: Any) -> str:
@@ -57,7 +57,7 @@ def encode(record: Record) -> bytes:
     if record.origin_step is not None:
         line["origin_step"] = int(record.origin_step)
     line |= {"time": float(record.time), "results": {}}
-    for key, kind, value, edges in entries(record):
+    for key, kind, value, edges in results_of(record):
         # Texts have their own field, so that none is ever mistaken for an infinity.
         line.setdefault("texts" if kind == "text" else "results", {})[key] = to_json(value)
         if kind not in ("scalar", "text"):
@@ -103,16 +103,16 @@ def is_torn(data: bytes) -> bool:
     return False
 
 
-def _entries(line: dict[str, Any]) -> Iterable[Entry]:
+def _entries(line: dict[str, Any]) -> Iterable[Result]:
     line = {"kinds": {}, "edges": {}, "texts": {}} | line
     kinds, edges, texts = (_field(line, name, dict) for name in ("kinds", "edges", "texts"))
     for key, stored in _field(line, "results", dict).items():
         value = _from_json(key, stored)
         kind = kinds.get(key, "scalar" if isinstance(value, int | float) else "series")
         if not (isinstance(value, float) and math.isnan(value)):
-            yield Entry(key, kind, value, tuple(np.ravel(_from_json(key, edges.get(key, [])))))
+            yield Result(key, kind, value, tuple(np.ravel(_from_json(key, edges.get(key, [])))))
     for key, text in texts.items():
-        yield Entry(key, "text", text)
+        yield Result(key, "text", text)
 
 
 def _from_json(key: str, value: Any) -> Any:

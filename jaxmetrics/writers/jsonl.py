@@ -43,7 +43,7 @@ class Jsonl:
         return path
 
 
-def _rows(path: Path) -> Iterator[files.Row]:
+def _rows(path: Path) -> Iterator[files.Piece]:
     with path.open("rb") as file:
         for number, data in enumerate(file, 1):
             try:
@@ -54,7 +54,7 @@ def _rows(path: Path) -> Iterator[files.Row]:
             except ValueError:
                 # Old damage must not stop new records. It stays, for `read_run` to point out.
                 step = files.TORN if json_format.is_torn(data) else files.KEEP
-            yield files.Row(data if data.endswith(b"\n") else data + b"\n", step)
+            yield files.Piece(data if data.endswith(b"\n") else data + b"\n", step)
 
 
 def _lacks_last_newline(path: Path) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers.charts import charts
-from jaxmetrics.writers.entries import Entry, entries
 from jaxmetrics.writers.folders import digest, run_name
 from jaxmetrics.writers.json_format import dumps, to_json
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
+from jaxmetrics.writers.results import Result, results_of
 
 # What MLflow takes on every platform, as characters to replace and a length in bytes.
 # An image's key is restricted further, and becomes part of a long file name.
@@ -65,18 +65,18 @@ class Mlflow:
             self._run_ids[record.run] = self._start(record.run)
         run_id, step, millis = self._run_ids[record.run], int(record.step), int(record.time * 1000)
         metrics, others = [], []
-        for entry in entries(record):
-            if entry.kind in ("scalar", "array"):
+        for result in results_of(record):
+            if result.kind in ("scalar", "array"):
                 metrics += [
                     self._mlflow.entities.Metric(_name(key, *_METRIC_RULE), number, millis, step)
-                    for key, number in charts(entry)
+                    for key, number in charts(result)
                 ]
             else:
-                others.append(entry)
+                others.append(result)
         # Curves go first, in case the artifact store fails. The client cuts batches to size.
         self._client.log_batch(run_id, metrics=metrics, synchronous=True)
-        for entry in others:
-            self._log_artifacts(run_id, entry, step, millis)
+        for result in others:
+            self._log_artifacts(run_id, result, step, millis)
 
     def close(self) -> None:
         """Ends the runs that this writer started."""
@@ -87,17 +87,17 @@ class Mlflow:
         # Connecting creates a local store, which a process that never writes must not do.
         return self._mlflow.MlflowClient(self._tracking_uri)
 
-    def _log_artifacts(self, run_id: str, entry: Entry, step: int, millis: int) -> None:
-        key, kind, value, edges = entry
+    def _log_artifacts(self, run_id: str, result: Result, step: int, millis: int) -> None:
+        key, kind, value, edges = result
         path = f"{_name(key, *_ARTIFACT_RULE)}/{step}"
         if kind == "text":
-            for _, text in charts(entry):
+            for _, text in charts(result):
                 self._client.log_text(run_id, text, f"texts/{path}.txt")
         elif kind == "histogram":
             text = dumps({"counts": to_json(value), "edges": to_json(edges)})
             self._client.log_text(run_id, text, f"histograms/{path}.json")
         else:
-            shown = dict(charts(entry))
+            shown = dict(charts(result))
             pictures = {name: chart for name, chart in shown.items() if isinstance(chart, Picture)}
             for name, picture in pictures.items():
                 self._client.log_image(

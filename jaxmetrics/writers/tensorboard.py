@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import files
-from jaxmetrics.writers.charts import Bins, Chart, charts
-from jaxmetrics.writers.entries import entries
+from jaxmetrics.writers.charts import Bars, Chart, charts
 from jaxmetrics.writers.folders import output_folder, run_folder
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
+from jaxmetrics.writers.results import results_of
 
 _SUFFIX = ".jaxmetrics"  # marks the event files that `resume_step` may change
 _FRAME_HEAD = struct.Struct("<QI")  # the event's size, and a checksum
@@ -46,8 +46,8 @@ class TensorBoard:
         if record.run not in self._paths:
             self._paths[record.run] = self._open(run_folder(self._folder, record.run))
         event = self._protos.Event(step=int(record.step), wall_time=record.time)
-        for entry in entries(record):
-            for tag, chart in charts(entry):
+        for result in results_of(record):
+            for tag, chart in charts(result):
                 event.summary.value.add(tag=tag, **self._fields(chart))
         if not event.HasField("summary"):
             return
@@ -73,7 +73,7 @@ class TensorBoard:
             self._pillow.fromarray(chart.pixels).save(png, format="png")
             image = dict(zip(("height", "width", "colorspace"), chart.pixels.shape, strict=True))
             return {"image": image | {"encoded_image_string": png.getvalue()}}
-        if isinstance(chart, Bins):
+        if isinstance(chart, Bars):
             return {"histo": _histogram(chart)}
         if isinstance(chart, str):
             # TensorBoard renders Markdown, which leaves an indented block as it is.
@@ -97,22 +97,22 @@ class TensorBoard:
         self._append(path, [self._protos.Event(wall_time=seconds, file_version="brain.Event:2")])
         return path
 
-    def _rows(self, path: Path) -> Iterator[files.Row]:
+    def _rows(self, path: Path) -> Iterator[files.Piece]:
         origin_step = None
         with path.open("rb") as file:
             while head := file.read(_FRAME_HEAD.size):
                 size = _FRAME_HEAD.unpack(head)[0] if len(head) == _FRAME_HEAD.size else 0
                 body = file.read(size + _FRAME_TAIL_SIZE)
                 if len(body) < size + _FRAME_TAIL_SIZE:
-                    yield files.Row(head + body, files.TORN)
+                    yield files.Piece(head + body, files.TORN)
                     return
                 event = self._protos.Event.FromString(body[:size])
                 step = event.step if origin_step is None else origin_step
-                yield files.Row(head + body, files.KEEP if event.file_version else step)
+                yield files.Piece(head + body, files.KEEP if event.file_version else step)
                 origin_step = None if event.WhichOneof("what") else event.step
 
 
-def _histogram(bins: Bins) -> dict[str, Any]:
+def _histogram(bins: Bars) -> dict[str, Any]:
     counts, edges = bins
     # TensorBoard drops empty outer bins, then stretches the rest to `min` and `max`.
     used = np.flatnonzero(counts)

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers.charts import Bins, Chart, charts
-from jaxmetrics.writers.entries import entries
+from jaxmetrics.writers.charts import Bars, Chart, charts
 from jaxmetrics.writers.folders import digest, run_name
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
+from jaxmetrics.writers.results import results_of
 
 # W&B drops a row whose own step is earlier than the last, so steps are logged as metrics.
 _STEP = "step"
@@ -58,8 +58,8 @@ class Wandb:
         """Logs the record as one row of its run's history."""
         row = {
             _name(key): self._value(chart)
-            for entry in entries(record)
-            for key, chart in charts(entry)
+            for result in results_of(record)
+            for key, chart in charts(result)
         }
         if not row:
             return
@@ -100,7 +100,7 @@ class Wandb:
     def _value(self, chart: Chart) -> Any:
         if isinstance(chart, Picture):
             return self._wandb.Image(self._pillow.fromarray(chart.pixels), caption=chart.caption)
-        if isinstance(chart, Bins):
+        if isinstance(chart, Bars):
             bins = _coarsened(chart, self._wandb.Histogram.MAX_LENGTH)
             return self._wandb.Histogram(np_histogram=bins)
         return chart
@@ -125,10 +125,10 @@ def _name(key: str) -> str:
     return _STAR.sub(lambda match: f"%{ord(match[0]):02X}", key)
 
 
-def _coarsened(bins: Bins, most: int) -> Bins:
+def _coarsened(bins: Bars, most: int) -> Bars:
     """Joins neighbouring bins until there are at most `most`."""
     starts = np.arange(0, len(bins.counts), math.ceil(len(bins.counts) / most))
-    return Bins(np.add.reduceat(bins.counts, starts), np.append(bins.edges[starts], bins.edges[-1]))
+    return Bars(np.add.reduceat(bins.counts, starts), np.append(bins.edges[starts], bins.edges[-1]))
 
 
 def _require(module: str) -> Any:

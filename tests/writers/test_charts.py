@@ -6,13 +6,13 @@ import pytest
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers.charts import charts
-from jaxmetrics.writers.entries import entries
+from jaxmetrics.writers.results import results_of
 from tests.writers.samples import INF, NAN
 
 
 def shown(value, kind=None, edges=None):
     record = Record(0, {"k": value}, kinds={"k": kind}, edges={"k": edges} if edges else {})
-    return {name: chart for entry in entries(record) for name, chart in charts(entry)}
+    return {name: chart for result in results_of(record) for name, chart in charts(result)}
 
 
 def test_array_is_a_curve_for_each_element_with_data():
