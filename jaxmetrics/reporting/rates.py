@@ -4,29 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.reporting.drafts import Draft
-from jaxmetrics.reporting.request import RATE_SUFFIX, Request, Run
+from jaxmetrics.core.record import RunId
+from jaxmetrics.reporting.request import RATE_SUFFIX, Request
 
 
 class Rates:
     """Remembers each total and when it was ready. Nothing is stored, so a restart begins anew."""
 
     def __init__(self) -> None:
-        self._previous: dict[tuple[str, Run], dict[str, tuple[Any, float]]] = {}
+        self._previous: dict[tuple[str, RunId], dict[str, tuple[Any, float]]] = {}
 
-    def measure(self, draft: Draft, request: Request, now: float) -> dict[str, Any]:
+    def measure(
+        self, values: dict[str, Any], run: RunId, request: Request, now: float, is_newest: bool
+    ) -> dict[str, Any]:
         """The requested rates, which are NaN where they cannot be known."""
-        values = draft.results.values
-        previous = self._previous.setdefault((request.prefix, draft.run), {})
+        if not request.rates and (request.prefix, run) not in self._previous:
+            return {}
+        previous = self._previous.setdefault((request.prefix, run), {})
         rates = {}
         for key, lifetime in request.rates.items():
             before, then = previous.get(key, (0, now))
             gain = values[key] - before if lifetime else values[key]
             # A history shows when its last record was ready, but not when the others were.
-            timed = now > then and draft.is_newest and (lifetime or not draft.in_history)
+            known = now > then and is_newest and (lifetime or "time" not in request.axes)
             rewound = lifetime and np.any(gain < 0)
-            rates[key + RATE_SUFFIX] = gain / (now - then if timed and not rewound else np.nan)
-        if draft.is_newest:
+            rates[key + RATE_SUFFIX] = gain / (now - then if known and not rewound else np.nan)
+        if is_newest:
             # A report that asks for no rate still resets interval totals.
             for key in (request.rates.keys() | previous.keys()) & values.keys():
                 previous[key] = values[key], now

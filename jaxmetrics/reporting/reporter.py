@@ -1,25 +1,24 @@
 """`Reporter`, the one object between a training loop and its writers."""
 
-import atexit
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metrics import Metrics
-from jaxmetrics.core.record import Kind, Writer
+from jaxmetrics.core.record import Kind, Record, Run, Writer
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, read_copy, require_concrete
-from jaxmetrics.reporting import drafts, request, snapshots, streaming
-from jaxmetrics.reporting.delivery import Arrival, Callback, Delivery
-from jaxmetrics.reporting.drafts import Draft
-from jaxmetrics.reporting.request import Keys, Request, Run
+from jaxmetrics.reporting import configs, lanes, records, request, sizes, snapshots
+from jaxmetrics.reporting.delivery import Callback
+from jaxmetrics.reporting.pipeline import Pipeline
+from jaxmetrics.reporting.request import Keys, Request
+from jaxmetrics.reporting.streaming import Streams
 from jaxmetrics.reporting.timer import Timer
-from jaxmetrics.reporting.worker import Failures, Worker
 
 _reset = jax.jit(Metrics.reset)
 
@@ -27,30 +26,40 @@ _reset = jax.jit(Metrics.reset)
 class Reporter:
     """Reads results and writes them in order, in the background. Use it in a `with` block.
 
-    If a writer or callback raises, the others carry on, and the error comes out of the next call
-    here. With several processes, each runs the callbacks and process 0 writes.
+    Each writer has a thread and a queue of 64 MiB, so a slow, hung or failing one delays no other.
+    With several processes, each runs the callbacks and process 0 writes.
 
     >>> memory = jm.writers.Memory()
-    >>> with jm.Reporter([memory]) as reporter:
+    >>> with jm.Reporter([memory], config={"adam": {"lr": 0.1}}) as reporter:
     ...     metrics = reporter.report(jm.Metrics().log("loss", 0.5), step=10)
-    >>> memory.records[0].step, memory.records[0].results
-    (10, {'loss': 0.5})
+    >>> memory.records[0].step, memory.records[0].results, memory.records[0].config
+    (10, {'loss': 0.5}, {'adam/lr': 0.1})
 
     Args:
         writers: Objects with `write(record)` and `close()`. Closing the reporter closes them.
         callbacks: Functions that get each record before the writers, and may return more results.
+        config: The whole job's hyper-parameters: a nested dict, dataclass, named tuple or argparse
+            namespace. Functions, classes and enum members are kept by name, other objects as text.
+        on_error: With `"raise"`, the error of a writer or callback comes out of the next call
+            here, and the caller waits while a queue is full. With `"warn"`, errors only warn, a
+            writer whose queue is full drops records, and `flush` and `close` stop waiting for a
+            writer that has made no progress for 10 and 60 seconds. Warnings count all of these.
     """
 
-    def __init__(self, writers: Iterable[Writer], *, callbacks: Iterable[Callback] = ()) -> None:
-        if not isinstance(writers, Iterable) or not isinstance(callbacks, Iterable):
-            raise TypeError("Reporter takes lists, as in Reporter([writer], callbacks=[function]).")
-        self._failures = Failures()
-        self._delivery = Delivery(writers, callbacks, self._failures)
-        # Two threads, so that a slow writer cannot shift the times that rates are made of.
-        self._reading = Worker("reading results", self._failures)
-        self._writing = Worker("writing results", self._failures)
-        self._closed = False
-        atexit.register(self.close)
+    def __init__(
+        self,
+        writers: Iterable[Writer],
+        *,
+        callbacks: Iterable[Callback] = (),
+        config: Any = None,
+        on_error: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        if on_error not in ("raise", "warn"):
+            raise ValueError(f"Got on_error={on_error!r}. Pass 'raise' or 'warn'.")
+        flat = configs.job_config(config)
+        self._pipeline = Pipeline(writers, callbacks, on_error == "warn", flat)
+        self._maker = records.RecordMaker(flat)
+        self._streams = Streams(self._pipeline, self._maker)
 
     def report(
         self,
@@ -62,8 +71,16 @@ class Reporter:
         rates: Keys = (),
         against: Keys = (),
         run: Run = None,
+        config: Mapping[str, Any] | None = None,
+        kinds: Mapping[str, Kind] | None = None,
     ) -> Metrics:
-        """Queues the results and returns `metrics.reset()`, without waiting for the device.
+        """Queues the results without waiting for the device.
+
+        >>> memory, metrics = jm.writers.Memory(), jm.Metrics({"loss": jm.Mean()}).split(3)
+        >>> with jm.Reporter([memory]) as reporter:
+        ...     metrics = reporter.report(metrics, 1, axes="seed", config={"lr": [0.1, 0.1, 0.5]})
+        >>> [record.config for record in memory.records]
+        [{'lr': 0.1, 'seed': 0}, {'lr': 0.1, 'seed': 1}, {'lr': 0.5, 'seed': 0}]
 
         Args:
             metrics: The state, which may be donated as soon as this returns.
@@ -74,23 +91,37 @@ class Reporter:
             rates: Keys of `Counter`s or `Sum`s, for each of which `<key>_per_second` is added.
             against: Keys of other `Counter`s. Each gets a copy of the record with that counter as
                 its step, under `vs_<key>/`.
-            run: An index or a name for the run, if no axis is `"seed"`.
+            run: A name for the run or runs, or an index if no axis is `"seed"`.
+            config: What tells this run from the others of a sweep. An array or list has the shape
+                of the seed axes, in which a size of 1 is repeated; it is read at once. A tuple is
+                one setting. Without a `"seed"` entry, lanes of equal config are numbered in one.
+            kinds: How to show the arrays at or under a key: `"array"` (a curve for each element),
+                `"line"` (one plot of the values against their index) or `"image"`.
+
+        Returns:
+            `metrics.reset()`.
         """
-        self._check_usable()
-        self._failures.raise_first()  # before the reset, so that the caller keeps this interval
+        self._pipeline.check_usable()
+        self._pipeline.failures.raise_first()  # before the reset, so the caller keeps this interval
         if isinstance(metrics, Mapping):
             raise TypeError("report takes a Metrics state. For a dict, use Reporter.write.")
         require_concrete(metrics)
-        names, run = drafts.checked_axes(axes, metrics.batch_shape), request.checked_run(run)
-        if run is not None and "seed" in names:
-            raise ValueError("A 'seed' axis numbers its own runs. Leave out run=, or use prefix=.")
-        asked = request.request_for(metrics, step, prefix, rates, against)
+        batch_shape = metrics.batch_shape
+        names = request.checked_axes(axes, batch_shape)
+        named = list(zip(names, batch_shape, strict=True))
+        runs = lanes.along_axes(run, config, tuple(n for name, n in named if name == "seed"))
+        asked = request.request_for(metrics, step, prefix, rates, against, kinds, names)
         steps = 0
         if not asked.step_key:
-            steps = drafts.steps_along(request.checked_step(step), names, metrics.batch_shape)
+            steps = request.steps_along(request.checked_step(step), names, batch_shape)
         devices = tuple(axis for axis, name in enumerate(names) if name == "device")
         readings = read_copy(processes.gathered(metrics, devices[0] if devices else None), devices)
-        self._queue(asked, lambda: drafts.drafts_of(fetch(readings), names, asked, steps, run))
+        shape = tuple(n for name, n in named if name != "device")
+        self._pipeline.read(
+            lambda: self._maker.along_axes(fetch(readings), shape, asked, steps, runs),
+            sizes.of_readings(readings, math.prod(shape)),
+            asked,
+        )
         return _reset(metrics)
 
     def stream(
@@ -104,8 +135,18 @@ class Reporter:
         prefix: keys.Key = "",
         rates: Keys = (),
         against: Keys = (),
+        config: Mapping[str, Any] | None = None,
+        kinds: Mapping[str, Kind] | None = None,
     ) -> Metrics:
         """`report` from inside `jit`, `scan`, `vmap`, `pmap` or `shard_map`.
+
+        >>> def train(lr):
+        ...     return reporter.stream(jm.Metrics().log("loss", 1 / lr), 1, config={"lr": lr})
+        >>> memory = jm.writers.Memory()
+        >>> with jm.Reporter([memory]) as reporter:
+        ...     metrics = jax.jit(jax.vmap(train))(jnp.array([3e-4, 1e-3]))
+        >>> [record.config for record in memory.records]
+        [{'lr': 0.0003, 'seed': 0}, {'lr': 0.001, 'seed': 0}]
 
         Args:
             metrics: The state, with no leading axis larger than 1.
@@ -113,25 +154,15 @@ class Reporter:
             when: Where false, nothing is reported or reset.
             run: An index, which may be traced, or a name. By default each `vmap` lane is a seed.
             axis_name: The device axis to merge over, or a tuple of them.
-            prefix: As in `report`, and so are `rates` and `against`.
+            prefix: As in `report`, and so are `rates`, `against` and `kinds`.
+            config: As in `report`, with one value for each entry, which may be traced.
 
         Returns:
             The state, reset where `when` holds.
         """
-        self._check_usable()
-        asked = request.request_for(metrics, step, prefix, rates, against)
-
-        def receive(ready: list[Draft], only_here: bool) -> None:
-            self._check_usable()
-            with self._failures.caught("streaming"):
-                if len({draft.run for draft in ready}) < len(ready):
-                    raise ValueError(
-                        "Several vmap lanes stream to one run. Give each its own run=."
-                    )
-            # Not behind the reading thread, which may be waiting for this very computation.
-            self._hand_over(Arrival.now(ready, asked, only_here or processes.is_first()))
-
-        return streaming.stream(receive, metrics, asked, step, when, run, axis_name)
+        self._pipeline.check_usable()
+        asked = request.request_for(metrics, step, prefix, rates, against, kinds)
+        return self._streams.stream(metrics, asked, step, when, run, config, axis_name)
 
     def write(
         self,
@@ -142,61 +173,70 @@ class Reporter:
         run: Run = None,
         kinds: Mapping[str, Kind] | None = None,
         edges: Mapping[str, Sequence[float]] | None = None,
+        config: Mapping[str, Any] | None = None,
+        count_nonfinite: bool = False,
     ) -> None:
-        """Queues a nested dict of numbers, arrays and text as one record. NaN means no data.
+        """Queues a copy of host values as one record.
 
-        `kinds` says, by key, how to show an array; see `Record`. A `"histogram"` is made from raw
-        values. To write counts that are already binned, give their `edges` instead.
+        >>> memory = jm.writers.Memory()
+        >>> with jm.Reporter([memory]) as reporter:
+        ...     reporter.write({"loss": np.nan}, step=3, count_nonfinite=True)
+        >>> memory.records[0].results
+        {'_nonfinite': {'loss': 1}, 'loss': nan}
+
+        Args:
+            results: A nested dict of numbers, arrays and text. NaN means no data, and so do the
+                masked elements of a NumPy masked array.
+            step: An integer.
+            prefix: As in `report`, and so are `run` and `config`.
+            kinds: How to show an array, by key; see `Record`. A `"histogram"` is made from raw
+                values.
+            edges: Bin edges, by key, for counts that are already binned.
+            count_nonfinite: Whether to count NaN and infinite values under `_nonfinite`, so that
+                the console and plots warn of them.
         """
-        self._check_usable()
-        asked, run = Request(request.checked_prefix(prefix)), request.checked_run(run)
-        steps = drafts.steps_along(request.checked_step(step), (), ())
+        self._pipeline.check_usable()
+        asked, (lane,) = Request(request.checked_prefix(prefix)), lanes.along_axes(run, config, ())
         kept = snapshots.frozen(results, kinds, edges)
+        steps = request.steps_along(request.checked_step(step), (), ())
 
-        def prepare() -> list[Draft]:
-            kept.values = {key: snapshots.on_host(value) for key, value in kept.values.items()}
-            return [Draft(kept, np.asarray(steps).item(), run)]
+        def make() -> list[Record]:
+            ready, at = snapshots.on_host(kept, count_nonfinite), np.asarray(steps).item()
+            return [self._maker.record(ready, at, lane, asked, records.now())]
 
-        self._queue(asked, prepare)
-        self._failures.raise_first()
+        self._pipeline.read(make, sizes.of_value(kept.values), asked)
+        self._pipeline.failures.raise_first()
 
     @contextlib.contextmanager
     def time(self, key: keys.Key) -> Iterator[Timer]:
         """Times a block. The next record has the mean of such blocks as `<key>_seconds`.
 
         JAX returns before its work is done, so pass the block's result to `timer.wait`.
+
+        >>> with jm.Reporter([]) as reporter, reporter.time("eval") as timer:
+        ...     total = timer.wait(jnp.ones(8).sum())
+        >>> timer.seconds > 0
+        True
         """
-        self._check_usable()
+        self._pipeline.check_usable()
         name, timer = f"{keys.as_key(key)}_seconds", Timer()
         yield timer
         timer._stop()
-        add = functools.partial(self._delivery.add_timing, name, timer.seconds)
-        self._reading.submit(lambda: self._writing.submit(add))
+        self._pipeline.add_timing(name, timer.seconds)
 
     def flush(self) -> None:
-        """Waits until everything reported so far has been written, and raises any error."""
-        self._check_thread()
-        if not self._closed:
-            jax.effects_barrier()
-            self._reading.wait()
-            self._writing.submit(self._delivery.flush)
-            self._writing.wait()
-        self._failures.raise_first()
+        """Waits until everything reported so far has been written, and raises any error.
+
+        A signal handler may call this.
+        """
+        self._pipeline.flush()
 
     def close(self) -> None:
-        """Writes everything that was reported, closes the writers, and raises any error."""
-        self._check_thread()
-        if not self._closed:
-            try:
-                jax.effects_barrier()
-            finally:
-                self._closed = True
-                self._reading.submit(lambda: self._writing.submit(self._delivery.close))
-        # If Ctrl-C interrupts the wait, the interpreter's exit resumes it.
-        self._reading.stop()
-        self._writing.stop()
-        atexit.unregister(self.close)
-        self._failures.raise_first()
+        """Writes everything that was reported, closes the writers, and raises any error.
+
+        The writers are told that the job finished, unless an exception is being handled.
+        """
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -208,22 +248,3 @@ class Reporter:
             if error is None:
                 raise
             error.add_note(f"Closing the Reporter then raised {later!r}.")
-
-    def _check_usable(self) -> None:
-        self._check_thread()
-        if self._closed:
-            raise ValueError(
-                "This Reporter is closed. Report inside its with block; a jitted function keeps "
-                "streaming to the Reporter that it was traced with."
-            )
-
-    def _check_thread(self) -> None:
-        if self._writing.is_current:
-            raise ValueError("A callback or writer cannot call its Reporter. Return more results.")
-
-    def _queue(self, asked: Request, prepare: Callable[[], list[Draft]]) -> None:
-        to_writers = processes.is_first()
-        self._reading.submit(lambda: self._hand_over(Arrival.now(prepare(), asked, to_writers)))
-
-    def _hand_over(self, arrival: Arrival) -> None:
-        self._writing.submit(functools.partial(self._delivery.deliver, arrival))

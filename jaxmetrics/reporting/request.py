@@ -1,7 +1,8 @@
 """The arguments of a report, checked against the declaration while the caller can still react."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.layout import Entry
 from jaxmetrics.core.metrics import Metrics, entries_of, layouts_of
+from jaxmetrics.core.record import Kind, Run
 from jaxmetrics.stats.simple import Counter, Sum
 
 Keys = str | Sequence[keys.Key]
-Run = int | str | None
+Axes = tuple[str, ...]
 
 RATE_SUFFIX = "_per_second"
+_ARRAY_KINDS = ("array", "line", "image")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +31,18 @@ class Request:
     step_key: str | None = None
     rates: dict[str, bool] = dataclasses.field(default_factory=dict)  # key: is it lifetime?
     against: tuple[str, ...] = ()
+    kinds: dict[str, Kind] = dataclasses.field(default_factory=dict)
+    axes: Axes = ()
 
 
 def request_for(
-    metrics: Metrics, step: Any, prefix: keys.Key, rates: Keys, against: Keys
+    metrics: Metrics,
+    step: Any,
+    prefix: keys.Key,
+    rates: Keys,
+    against: Keys,
+    kinds: Mapping[Any, Any] | None,
+    axes: Axes = (),
 ) -> Request:
     rated = [_rated(metrics, key) for key in _listed(rates)]
     return Request(
@@ -39,6 +50,36 @@ def request_for(
         _clock(metrics, step, "step") if isinstance(step, str | tuple) else None,
         {entry.key: entry.metric.lifetime for entry in rated},
         tuple(_clock(metrics, key, "against") for key in _listed(against)),
+        _checked_kinds(metrics, kinds) if kinds else {},
+        axes,
+    )
+
+
+def checked_axes(axes: str | Sequence[str], batch_shape: tuple[int, ...]) -> Axes:
+    names = (axes,) if isinstance(axes, str) else tuple(axes)
+    if not names and math.prod(batch_shape) == 1:
+        return ("device",) * len(batch_shape)
+    if len(names) != len(batch_shape) or not set(names) <= {"device", "seed", "time"}:
+        raise ValueError(
+            f"The state has the leading axes {batch_shape}, but got axes={axes!r}. Name each one: "
+            "'device' (combined), 'seed' (one run each) or 'time' (one record each)."
+        )
+    return names
+
+
+def steps_along(steps: Array, axes: Axes, batch_shape: tuple[int, ...]) -> Array:
+    """Steps that broadcast against the axes that are left once devices are combined."""
+    left = [(name, size) for name, size in zip(axes, batch_shape, strict=True) if name != "device"]
+    times = tuple(size for name, size in left if name == "time")
+    if steps.shape == tuple(size for _, size in left):
+        return steps
+    if steps.shape == batch_shape:
+        return steps[tuple(0 if name == "device" else slice(None) for name in axes)]
+    if steps.shape == times:
+        return steps.reshape([size if name == "time" else 1 for name, size in left])
+    raise ValueError(
+        f"step has shape {steps.shape}, but the axes {axes} have sizes {batch_shape}. Pass a "
+        f"Counter's key, or steps shaped {times}: one for each record of a run."
     )
 
 
@@ -66,6 +107,18 @@ def checked_run(run: Any) -> Run:
     if run is None or isinstance(run, str):
         return run
     return int(checked_integers("run", run, "Pass a seed's index or a name"))
+
+
+def _checked_kinds(metrics: Metrics, given: Mapping[Any, Any]) -> dict[str, Kind]:
+    kinds, declared = keys.flatten(given), entries_of(metrics)
+    for key, kind in kinds.items():
+        if kind not in _ARRAY_KINDS:
+            raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {_ARRAY_KINDS}.")
+        if not any(f"{key}/".startswith(f"{x}/") or x.startswith(f"{key}/") for x in declared):
+            raise KeyError(
+                f"kinds= names the unknown key {key!r}. {keys.suggestion(key, declared)}"
+            )
+    return kinds
 
 
 def _listed(given: Keys) -> Sequence[keys.Key]:

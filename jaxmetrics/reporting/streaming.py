@@ -1,85 +1,140 @@
 """Sends readings to the host from inside compiled code, once for each run."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 
-from jaxmetrics.core.axes import unsharded, varying_axes
+from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.core.exact import Array, select
-from jaxmetrics.core.metrics import Metrics, merged_over, read
-from jaxmetrics.core.results import Readings
+from jaxmetrics.core.metrics import Metrics, entries_of, merged_over, read
+from jaxmetrics.core.record import SEED
 from jaxmetrics.core.values import as_flags, as_numbers
-from jaxmetrics.reporting.drafts import Draft, draft_of
+from jaxmetrics.host import processes
+from jaxmetrics.reporting import configs, records, sizes
+from jaxmetrics.reporting.host_call import Message, sender
+from jaxmetrics.reporting.lanes import Lane, StreamChecks, lanes_of, repeats
+from jaxmetrics.reporting.pipeline import Pipeline
 from jaxmetrics.reporting.request import Request, checked_integers, checked_run, checked_step
 
-Receiver = Callable[[list[Draft], bool], None]  # drafts, and whether only this process has them
+
+class Streams:
+    """One Reporter's side of the compiled code that streams to it."""
+
+    def __init__(self, pipeline: Pipeline, maker: records.RecordMaker) -> None:
+        self._pipeline, self._maker = pipeline, maker
+        self._checks = StreamChecks(pipeline.failures)
+
+    def stream(
+        self,
+        metrics: Metrics,
+        request: Request,
+        step: Any,
+        when: Any,
+        run: Any,
+        config: Any,
+        axis_name: Hashable | None,
+    ) -> Metrics:
+        """Sends the results where `when` holds, and returns the state reset there."""
+        _check_streamable(metrics)
+        step = 0 if request.step_key else _scalar("step", checked_step(step))
+        is_traced = isinstance(run, jax.Array)
+        run = _scalar("run", checked_integers("run", run)) if is_traced else checked_run(run)
+        own = configs.run_config(config)
+        traced = {name: x for name, x in own.items() if isinstance(x, jax.Array)}
+        always = when is True
+        when = jnp.asarray(_scalar("when", as_flags(as_numbers("when", when))))
+        merged = (
+            () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
+        )
+        if merged:  # devices must agree, or some would wait for the others' collective forever
+            when = jax.lax.psum(when.astype(jnp.int32), axis_name) > 0
+        copies, separate = _other_device_axes(merged, (metrics, when, run, traced))
+        if separate and not (is_traced or traced):
+            raise ValueError(
+                f"stream runs on each device of the axes {separate}. Pass axis_name= to merge the "
+                "devices into one run, or run=jax.lax.axis_index(name) or a traced config= if each "
+                "holds its own."
+            )
+        # The host keeps what is not traced.
+        arrive = functools.partial(
+            self._arrive,
+            request,
+            (request.prefix, *entries_of(metrics)),
+            None if isinstance(step, jax.Array) else step,
+            None if is_traced else run,
+            {name: None if name in traced else x for name, x in own.items()},
+        )
+
+        def send() -> Array:
+            sent_step, sent_run = (x if isinstance(x, jax.Array) else None for x in (step, run))
+            device = jax.lax.axis_index(separate) if separate else None
+            readings = read(merged_over(metrics, axis_name))
+            lanes = Message(readings, when, sent_step, sent_run, traced, device)
+            leads = sum(map(jax.lax.axis_index, merged + copies), jnp.int32(0)) == 0
+            return sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], lanes))
+
+        sent = send() if always else jax.lax.cond(when, send, lambda: jnp.zeros_like(when))
+        # Depending on `sent` keeps the state's next record behind this one, and keeps `grad` from
+        # dropping the call.
+        return select(when & sent, metrics.reset(), metrics)
+
+    def _arrive(
+        self,
+        request: Request,
+        curves: Hashable,
+        step: Any,
+        run: Any,
+        config: dict[str, Any],
+        is_mapped: bool,
+        sent: Message,
+    ) -> None:
+        self._pipeline.check_usable()
+        sent, ready = jax.tree.map(np.array, sent), records.now()
+        numbered = is_mapped and sent.run is None
+        made = []
+        for index, lane in self._due(sent, run, config, numbered).items():
+            results = records.results_at(sent.readings, index)
+            at = records.step_of(results, request, step if sent.step is None else sent.step[index])
+            if sent.device is not None:
+                lane = self._checks.on_device(curves, lane, at, int(sent.device[index]))
+            made.append(self._maker.record(results, at, lane, request, ready))
+            self._checks.check_order(curves, made[-1], numbered and SEED not in config)
+        size = sizes.of_readings(sent.readings, len(made))
+        self._pipeline.deliver(made, size, request, sent.device is not None or processes.is_first())
+
+    def _due(
+        self, sent: Message, run: Any, config: dict[str, Any], numbered: bool
+    ) -> dict[int, Lane]:
+        """The run of each lane that reports now."""
+        count, due = len(sent.when), np.flatnonzero(sent.when).tolist()
+        own = {
+            name: x * count if x else configs.plain(sent.config[name]) for name, x in config.items()
+        }
+        lanes = lanes_of([run] * count if sent.run is None else sent.run.tolist(), own, numbered)
+        # Lanes may share a bare run= as long as only one of them is due.
+        rivals = range(count) if config else due
+        for index in (rivals[n] for n in repeats([lanes[rival] for rival in rivals])):
+            lanes[index] = self._checks.set_apart(lanes[index], "lane", index)
+        return {index: lanes[index] for index in due}
 
 
-class _Lanes(NamedTuple):
-    """What is sent, with one leading axis into which every `vmap` is folded."""
-
-    readings: list[Readings]
-    when: Array
-    step: Array | None
-    run: Array | None
-
-
-def stream(
-    receive: Receiver,
-    metrics: Metrics,
-    request: Request,
-    step: Any,
-    when: Any,
-    run: Any,
-    axis_name: Hashable | None,
-) -> Metrics:
-    """Sends the results where `when` holds, and returns the state reset there."""
+def _check_streamable(metrics: Metrics) -> None:
     if np.prod(metrics.batch_shape) != 1:
         raise ValueError(
             f"Cannot stream a state with leading axes {metrics.batch_shape}. Stream inside pmap, "
             "vmap or shard_map, or call combine() first."
         )
-    step = 0 if request.step_key else _scalar("step", checked_step(step))
-    is_traced = isinstance(run, jax.Array)
-    run = _scalar("run", checked_integers("run", run)) if is_traced else checked_run(run)
-    always = when is True
-    when = jnp.asarray(_scalar("when", as_flags(as_numbers("when", when))))
-    merged = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
-    if merged:  # devices must agree, or some would wait for the others' collective forever
-        when = jax.lax.psum(when.astype(jnp.int32), axis_name) > 0
-    copies, separate = _other_device_axes(merged, (metrics, when, run))
-    if separate and not is_traced:
-        raise ValueError(
-            f"stream runs on each device of the axes {separate}. Pass axis_name= to merge the "
-            "devices into one run, or run=jax.lax.axis_index(name) if each holds its own."
-        )
-
-    def arrive(numbered: bool, lanes: _Lanes) -> None:
-        lanes = jax.tree.map(np.array, lanes)
-        drafts = []
-        for lane in np.flatnonzero(lanes.when).tolist():
-            at = step if lanes.step is None else lanes.step[lane]
-            name = int(lanes.run[lane]) if lanes.run is not None else run
-            if numbered and lanes.run is None:
-                name = lane if run is None else f"{run}_seed_{lane}"
-            drafts.append(draft_of(lanes.readings, lane, request, at, name))
-        receive(drafts, bool(separate))
-
-    def send() -> Array:
-        traced = (x if isinstance(x, jax.Array) else None for x in (step, run))
-        lanes = _Lanes(read(merged_over(metrics, axis_name)), when, *traced)
-        leads = sum(map(jax.lax.axis_index, merged + copies), jnp.int32(0)) == 0
-        return _sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], lanes))
-
-    sent = send() if always else jax.lax.cond(when, send, lambda: jnp.zeros_like(when))
-    # Depending on `sent` keeps the state's next record behind this one, and keeps `grad` from
-    # dropping the call.
-    return select(when & sent, metrics.reset(), metrics)
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:  # JAX would raise only at the first record
+        raise RuntimeError(
+            "stream needs JAX's CPU back end, which receives its calls to the host. Add it after "
+            "the accelerator, as in JAX_PLATFORMS=cuda,cpu."
+        ) from error
 
 
 def _scalar(name: str, array: Array) -> Array:
@@ -95,30 +150,3 @@ def _other_device_axes(merged: tuple[Hashable, ...], tree: Any) -> tuple[tuple, 
     tracked = varying_axes([jax.lax.axis_index(name) for name in others])
     copies = tuple(name for name in others if name in tracked - varying_axes(tree))
     return copies, tuple(name for name in others if name not in copies)
-
-
-def _sender(arrive: Callable[[bool, _Lanes], None], numbered: bool) -> Callable[..., Array]:
-    """A host call that stays conditional under `vmap`, where JAX's would fire for every lane."""
-
-    @custom_vmap
-    def send(leads: Array, lanes: _Lanes) -> Array:
-        def call() -> bool:
-            callback = functools.partial(jax.debug.callback, functools.partial(arrive, numbered))
-            jax.lax.cond(leads, callback, lambda _: None, lanes)
-            return True
-
-        # The barrier stops XLA from removing a condition that it knows, and the order with it.
-        return jax.lax.cond(jax.lax.optimization_barrier(lanes.when.any()), call, lambda: False)
-
-    @send.def_vmap
-    def send_all(size: int, mapped: Any, leads: Array, lanes: _Lanes) -> tuple[Array, bool]:
-        def widened(array: Array, is_mapped: bool) -> Array:
-            return array if is_mapped else jax.lax.broadcast(array, (size,))
-
-        lanes = jax.tree.map(widened, unsharded(lanes), mapped[1])
-        if mapped[0]:  # this vmap stands for devices, which have been merged
-            return _sender(arrive, numbered)(leads[0], jax.tree.map(lambda x: x[0], lanes)), False
-        folded = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), lanes)
-        return _sender(arrive, True)(leads, folded), False
-
-    return send

@@ -1,25 +1,11 @@
 import gc
 import subprocess
 import sys
-import threading
 
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.reporting import worker
-
-
-class Calling:
-    def __init__(self, write=lambda record: None, close=lambda: None):
-        self.write, self.close = write, close
-
-
-def fail(*_):
-    raise OSError("broken")
-
-
-def steps(memory):
-    return [record.step for record in memory.records]
+from tests.reporting.writers import Calling, fail, steps
 
 
 @pytest.mark.parametrize("broken", ["write", "close", "callback"])
@@ -38,32 +24,11 @@ def test_a_report_that_raises_an_earlier_error_keeps_its_interval():
     metrics = jm.Metrics({"reward": jm.Sum()})
     with jm.Reporter([Calling(lambda record: record.step or fail()), memory]) as reporter:
         metrics = reporter.report(metrics.update({"reward": 1.0}), 0).update({"reward": 2.0})
-        reporter._reading.wait()
-        reporter._writing.wait()
-        with pytest.raises(OSError, match="writing step 0 to Calling"):
+        reporter._pipeline._drain(60)
+        with pytest.raises(OSError, match="writing to Calling at step 0"):
             metrics = reporter.report(metrics, 1)
         reporter.report(metrics, 2)
     assert [record.results["reward"] for record in memory.records] == [1.0, 2.0]
-
-
-def test_a_slow_writer_blocks_the_caller_and_drops_nothing(monkeypatch):
-    monkeypatch.setattr(worker, "_QUEUE_SIZE", 2)
-    memory, gate, sent = jm.writers.Memory(), threading.Event(), []
-
-    def produce():
-        for step in range(50):
-            reporter.write({"x": step}, step)
-            sent.append(step)
-
-    with jm.Reporter([Calling(lambda record: gate.wait()), memory]) as reporter:
-        producer = threading.Thread(target=produce)
-        producer.start()
-        producer.join(0.3)
-        held_back = len(sent)
-        gate.set()
-        producer.join()
-    assert held_back <= 6  # two queues of two, and one task on each thread
-    assert steps(memory) == list(range(50))
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])

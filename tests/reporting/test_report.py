@@ -11,26 +11,6 @@ from tests import streams
 
 
 @pytest.fixture
-def memory():
-    return jm.writers.Memory()
-
-
-@pytest.fixture
-def reporter(memory):
-    with jm.Reporter([memory]) as reporter:
-        yield reporter
-
-
-@pytest.fixture
-def written(reporter, memory):
-    def records():
-        reporter.flush()
-        return memory.records
-
-    return records
-
-
-@pytest.fixture
 def metrics():
     return jm.Metrics({"loss": jm.Mean(), "steps": jm.Counter(), "games": jm.Counter()})
 

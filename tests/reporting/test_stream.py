@@ -136,7 +136,7 @@ def test_records_keep_their_order_in_an_unrolled_or_differentiated_scan(when):
         return jax.lax.scan(tick, (x, jm.Metrics(DECLARED)), length=8, unroll=unroll)[0][0]
 
     memory = jm.writers.Memory()
-    with jm.Reporter([memory]) as reporter:
+    with pytest.warns(UserWarning, match="step 1 again"), jm.Reporter([memory]) as reporter:
         jax.jit(loss, static_argnums=1)(1.0, 4).block_until_ready()
         jax.jit(jax.value_and_grad(loss), static_argnums=1)(1.0, 1)
     assert [record.step for record in memory.records] == 2 * list(range(1, 9))
@@ -145,7 +145,7 @@ def test_records_keep_their_order_in_an_unrolled_or_differentiated_scan(when):
 def test_lanes_cannot_share_a_run():
     reporter = jm.Reporter([])
     lanes = jax.vmap(lambda x: reporter.stream(jm.Metrics().log("x", x), 0, run=jnp.int32(0)))
-    with pytest.raises(ValueError, match="its own run="), reporter:
+    with pytest.raises(ValueError, match="its own run="), pytest.warns(UserWarning), reporter:
         lanes(jnp.ones(2))
 
 
@@ -156,3 +156,12 @@ def test_bad_arguments():
             reporter.stream(metrics, 0, when=jnp.ones(2, bool))
         with pytest.raises(ValueError, match="leading axes"):
             reporter.stream(metrics.split(2), 0)
+
+
+def test_streaming_without_a_cpu_back_end_raises_while_tracing(reporter, monkeypatch):
+    def local_devices(backend):
+        raise RuntimeError(f"Unknown backend {backend}")  # as with JAX_PLATFORMS=cuda
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
+        jax.eval_shape(lambda x: reporter.stream(jm.Metrics().log("x", x), 0), 1.0)

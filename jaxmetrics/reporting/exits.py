@@ -1,0 +1,82 @@
+"""How a job ended, and what happens at exit to a Reporter that nobody closed."""
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (its exit hook must be older, so as to run later)
+import contextlib
+import multiprocessing.util
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from jaxmetrics.core.record import Outcome
+
+_unclosed: list["ExitHooks"] = []
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    """How a job ended, given the exception that ended it."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    if isinstance(error, SystemExit):
+        by_signal = isinstance(error.code, int) and error.code - 128 in signal.valid_signals()
+        return "interrupted" if by_signal else "failed"
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+class ExitHooks:
+    """Drains a Reporter as soon as Python begins to exit, and closes it later.
+
+    Writers need thread pools and W&B's service, which other exit hooks shut down. Closing that
+    early, though, would lock out the user's remaining threads and exit hooks.
+    """
+
+    def __init__(self, drain: Callable[[], None], close: Callable[[], None]) -> None:
+        self._drain, self._close = drain, close
+        self._earlier_errors = _errors()
+        self._ctrl_c: KeyboardInterrupt | None = None
+        _unclosed.append(self)
+        atexit.register(close)
+        self._finalizer = None
+        if multiprocessing.parent_process():  # a forked child ends without running `atexit`
+            self._finalizer = multiprocessing.util.Finalize(None, close, exitpriority=100)
+
+    def error(self) -> BaseException | None:
+        """The exception that is being handled or has ended the program, if it is a new one."""
+        new = (x for x in _errors() if not any(x is old for old in self._earlier_errors))
+        return next(new, self._ctrl_c)
+
+    def cancel(self) -> None:
+        with contextlib.suppress(ValueError):  # two threads may close at once
+            _unclosed.remove(self)
+        atexit.unregister(self._close)
+        if self._finalizer:
+            self._finalizer.cancel()
+
+    def drain(self) -> None:
+        try:
+            with contextlib.suppress(Exception):  # closing meets it again, and raises it
+                self._drain()
+        except KeyboardInterrupt as error:
+            self._ctrl_c = error
+
+
+def _errors() -> list[BaseException]:
+    # At an interactive prompt, an uncaught exception ends nothing.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return [error for error in (sys.exception(), uncaught) if error is not None]
+
+
+def _drain_all() -> None:
+    for hooks in list(_unclosed):
+        hooks.drain()
+
+
+def _begin_exit() -> None:
+    _drain_all()
+    atexit.register(_drain_all)  # once other threads have ended; the newest hook runs first
+
+
+# No public hook runs before thread pools are shut down. This one raises if exit has begun.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]

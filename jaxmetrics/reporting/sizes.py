@@ -1,0 +1,41 @@
+"""About how many bytes results hold, which is what bounds the queues."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmetrics.core.record import Record
+
+_RECORD, _KEY, _CONFIG_ENTRY = 1000, 200, 40  # for Python's own objects
+
+
+def of_record(record: Record) -> int:
+    joined_config = _CONFIG_ENTRY * len(record.config) if record.run_config else 0
+    return _RECORD + of_value(record.results) + joined_config
+
+
+def of_readings(readings: Any, records: int) -> int:
+    """Of the records that readings will become, whose numbers have 64 bits."""
+    return (
+        sum(8 * leaf.size + _KEY * records for leaf in jax.tree.leaves(readings))
+        + _RECORD * records
+    )
+
+
+def of_value(value: Any) -> int:
+    if isinstance(value, int | float | str):
+        return sys.getsizeof(value)
+    if isinstance(value, Mapping):
+        return sum(_KEY + of_value(item) for item in value.values())
+    if isinstance(value, list | tuple | collections.deque):
+        return sys.getsizeof(value) + sum(map(of_value, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.nbytes
+    with contextlib.suppress(Exception):  # such as a Pillow image, whose pixels Python cannot see
+        return max(np.asarray(value).nbytes, sys.getsizeof(value))
+    return sys.getsizeof(value)

@@ -1,0 +1,97 @@
+import array
+import collections
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxmetrics as jm
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        list,
+        collections.deque,
+        bytearray,
+        pd.Series,
+        np.ma.array,
+        lambda values: array.array("i", values),
+        lambda values: memoryview(bytearray(values)),
+    ],
+)
+def test_a_value_that_changes_later_is_written_as_it_was(reporter, written, make):
+    value = make([1, 2])
+    reporter.write({"x": value, "nested": [value]}, 0)
+    value[0] = 9
+    results = written()[0].results
+    assert list(results["x"]) == list(results["nested"][0]) == [1, 2]
+
+
+def test_a_value_that_cannot_be_copied_is_passed_on(reporter, written):
+    reporter.write({"lock": (lock := threading.Lock())}, 0)
+    assert written()[0].results["lock"] is lock
+
+
+def test_a_mask_holds(reporter, written):
+    masked = np.ma.array([1, 3, 1000], mask=[0, 0, 1])
+    results = dict.fromkeys(["curves", "raw", "binned"], masked) | {"one": masked[2]}
+    options = {"kinds": {"raw": "histogram"}, "edges": {"binned": [0, 1]}}
+    reporter.write(results | {"items": [masked[0], masked[2]]}, 0, count_nonfinite=True, **options)
+    expected = {
+        "binned": [1, 3, 0],
+        "curves": [1, 3, np.nan],
+        "items": [1, np.nan],
+        "one": np.nan,
+        "raw": [1, 3],
+    }
+    np.testing.assert_equal(written()[0].results, expected)
+
+
+def test_non_finite_values_are_counted_on_request(reporter, written):
+    for step, loss in enumerate([2.0, np.nan, jnp.bfloat16(jnp.nan)]):
+        reporter.write({"loss": loss, "note": "nan"}, step, prefix="train", count_nonfinite=True)
+    assert [record.flat().get("_nonfinite/train/loss") for record in written()] == [None, 1, 1]
+    results = {
+        "a": np.array([np.inf, 1, np.nan]),
+        "b": np.nan,
+        "_nonfinite/b": 7,
+        "c": [[np.nan], 1],
+    }
+    reporter.write(results, 3, count_nonfinite=True)
+    reporter.write({"loss": np.nan}, 4)
+    assert written()[3].results["_nonfinite"] == {"a": 2, "b": 7, "c": 1}
+    assert "_nonfinite" not in written()[4].results
+
+
+def test_frames_are_a_video(reporter, written):
+    frames = np.zeros((20, 32, 32, 3), np.uint8)
+    results = {"array": frames, "device": jnp.asarray(frames), "list": list(frames)}
+    reporter.write(results, 0, kinds={"list": "video"})
+    (record,) = written()
+    assert record.kinds == dict.fromkeys(results, "video")
+    assert {value.shape for value in record.results.values()} == {frames.shape}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("video", np.zeros((2, 4, 4, 3))), ("confusion", np.ones((2, 3))), ("line", 1)],
+)
+def test_a_value_must_fit_its_kind(reporter, kind, value):
+    with pytest.raises(ValueError, match=f"'{kind}' needs .*, but 'x' is"):
+        reporter.write({"x": value}, 0, kinds={"x": kind})
+
+
+def test_timings_left_at_the_end_go_to_the_last_run(memory):
+    with jm.Reporter([memory], config={"lr": 0.1}) as reporter:
+        reporter.write({"x": 1}, 5, config={"seed": 3})
+        with reporter.time("save"):
+            pass
+    last = memory.records[-1]
+    assert (last.step, last.config, last.kinds) == (
+        5,
+        {"lr": 0.1, "seed": 3},
+        {"save_seconds": "scalar"},
+    )
