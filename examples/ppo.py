@@ -5,6 +5,7 @@ tensorboard --logdir runs/ppo
 """
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,9 +23,9 @@ REPORT_EVERY = 4  # updates
 State = tuple[Agent, jm.Episodes, jm.Metrics]
 
 
-def start(seed: jax.Array) -> State:
+def start(seed: jax.Array, num_envs: int) -> State:
     """What one device begins with."""
-    agent = ppo_agent.init(seed, axis_name="device")
+    agent = ppo_agent.init(seed, "device", num_envs)
     episodes = jm.Episodes(len(agent.obs), autoreset="same_step")
     metrics = jm.Metrics(
         {
@@ -71,10 +72,11 @@ def parallel(function: Callable[[Any], Any], seeds: int) -> Callable[[Any], Any]
     return jax.pmap(jax.vmap(function) if seeds > 1 else function, axis_name="device")
 
 
-def start_all(devices: int, seeds: int) -> State:
+def start_all(devices: int, seeds: int, num_envs: int = NUM_ENVS) -> State:
     """The first state of all devices and seeds."""
     numbers = np.tile(np.arange(seeds), (devices, 1))
-    return parallel(start, seeds)(numbers if seeds > 1 else numbers[:, 0])
+    start_one = functools.partial(start, num_envs=num_envs)
+    return parallel(start_one, seeds)(numbers if seeds > 1 else numbers[:, 0])
 
 
 def make_writers(out: Path, updates: int) -> list[jm.Writer]:

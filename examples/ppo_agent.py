@@ -18,6 +18,7 @@ ROLLOUT_STEPS = 128
 UPDATES = 60
 EPOCHS = 4
 MINIBATCHES = 4
+LEARNING_RATE = 1e-3
 GAMMA = 0.99
 LAMBDA = 0.95
 CLIP = 0.2
@@ -25,10 +26,12 @@ VALUE_WEIGHT = 0.5
 ENTROPY_WEIGHT = 0.01
 REWARD_SCALE = 0.1  # keeps the values near the scale that the network starts at
 
-OPTIMIZER = optax.chain(
-    optax.clip_by_global_norm(0.5),
-    optax.adam(optax.linear_schedule(1e-3, 1e-5, UPDATES * EPOCHS * MINIBATCHES)),
-)
+
+def optimizer(learning_rate: float | Array) -> optax.GradientTransformation:
+    """Adam, whose learning rate may be traced, and falls to a hundredth over the training."""
+    steps = UPDATES * EPOCHS * MINIBATCHES
+    schedule = optax.linear_schedule(learning_rate, learning_rate / 100, steps)
+    return optax.chain(optax.clip_by_global_norm(0.5), optax.adam(schedule))
 
 
 @functools.cache
@@ -73,10 +76,9 @@ class Rollout(NamedTuple):
     next_obs: Array  # before any reset
 
 
-def init(seed: Array, axis_name: str | None = None) -> Agent:
+def init(seed: Array, axis_name: str | None = None, num_envs: int = NUM_ENVS) -> Agent:
     """A new agent. The devices of `axis_name` get equal weights and share out the environments."""
     params_key, key = jax.random.split(jax.random.key(seed))
-    num_envs = NUM_ENVS
     if axis_name is not None:
         key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
         num_envs //= jax.lax.axis_size(axis_name)
@@ -85,10 +87,12 @@ def init(seed: Array, axis_name: str | None = None) -> Agent:
     # gymnax starts `time` as a Python integer, which would cost a second compile.
     env_state = env_state.replace(time=jnp.zeros(num_envs, jnp.int32))
     params = ActorCritic().init(params_key, obs)
-    return Agent(params, OPTIMIZER.init(params), env_state, obs, keys[0])
+    return Agent(params, optimizer(LEARNING_RATE).init(params), env_state, obs, keys[0])
 
 
-def update(agent: Agent, axis_name: str | None = None) -> tuple[Agent, Rollout, dict[str, Any]]:
+def update(
+    agent: Agent, axis_name: str | None = None, learning_rate: float | Array = LEARNING_RATE
+) -> tuple[Agent, Rollout, dict[str, Any]]:
     """Collects a rollout and learns from it. The statistics have one entry per gradient step."""
     key, rollout_key, shuffle_key = jax.random.split(agent.key, 3)
     agent, rollout = jax.lax.scan(_act, agent, jax.random.split(rollout_key, ROLLOUT_STEPS))
@@ -99,7 +103,7 @@ def update(agent: Agent, axis_name: str | None = None) -> tuple[Agent, Rollout, 
         grads, stats = jax.grad(_loss, has_aux=True)(agent.params, *(x[indices] for x in samples))
         if axis_name is not None:
             grads = jax.lax.pmean(grads, axis_name)
-        changes, optimizer_state = OPTIMIZER.update(grads, agent.optimizer_state)
+        changes, optimizer_state = optimizer(learning_rate).update(grads, agent.optimizer_state)
         params = optax.apply_updates(agent.params, changes)
         agent = agent._replace(params=params, optimizer_state=optimizer_state)
         return agent, stats | {"grad_norm": optax.tree.norm(grads)}

@@ -5,19 +5,28 @@ python examples/ppo_in_one_jit.py --seeds 4 --out runs/ppo_in_one_jit
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import ppo_agent
 from ppo import REPORT_EVERY, State, make_writers, require_same_seeds
-from ppo_agent import NUM_ENVS, UPDATES
+from ppo_agent import LEARNING_RATE, NUM_ENVS, UPDATES
 
 import jaxmetrics as jm
 
 
-def train(seed: jax.Array, reporter: jm.Reporter, updates: int) -> State:
-    """One seed's whole training."""
-    episodes = jm.Episodes(NUM_ENVS, autoreset="same_step")
+def train(
+    seed: jax.Array,
+    reporter: jm.Reporter,
+    updates: int,
+    *,
+    config: dict[str, Any] | None = None,
+    learning_rate: float | jax.Array = LEARNING_RATE,
+    num_envs: int = NUM_ENVS,
+) -> State:
+    """One seed's whole training. In a sweep, `config` tells it from the other runs."""
+    episodes = jm.Episodes(num_envs, autoreset="same_step")
     metrics = jm.Metrics(
         {
             "episode": episodes.metrics(jm.Window(100)),
@@ -27,20 +36,24 @@ def train(seed: jax.Array, reporter: jm.Reporter, updates: int) -> State:
         }
     )
 
-    def train_step(state: State, update: jax.Array) -> tuple[State, None]:
+    def train_step(state: State, _: None) -> tuple[State, None]:
         agent, episodes, metrics = state
-        agent, rollout, stats = ppo_agent.update(agent)
+        agent, rollout, stats = ppo_agent.update(agent, learning_rate=learning_rate)
         episodes, finished = episodes.rollout(
             rollout.reward, rollout.terminated, truncated=rollout.truncated
         )
-        metrics = metrics.extend({"episode": finished}).extend(stats)
-        # The host is called only where `when` holds. Each seed of the `vmap` is a run of its own.
-        due = (update % REPORT_EVERY == 0) | (update == updates)
-        metrics = reporter.stream(metrics, "episode/steps", when=due, rates=["episode/steps"])
+        return (agent, episodes, metrics.extend({"episode": finished}).extend(stats)), None
+
+    def train_and_report(state: State, _: None, length: int = REPORT_EVERY) -> tuple[State, None]:
+        # The inner loop never waits for the host. Each seed of the `vmap` is a run of its own.
+        agent, episodes, metrics = jax.lax.scan(train_step, state, length=length)[0]
+        metrics = reporter.stream(metrics, "episode/steps", rates=["episode/steps"], config=config)
         return (agent, episodes, metrics), None
 
-    state = ppo_agent.init(seed), episodes, metrics
-    return jax.lax.scan(train_step, state, jnp.arange(1, updates + 1))[0]
+    state = ppo_agent.init(seed, num_envs=num_envs), episodes, metrics
+    reports, rest = divmod(updates, REPORT_EVERY)
+    state = jax.lax.scan(train_and_report, state, length=reports)[0]
+    return train_and_report(state, None, rest)[0] if rest else state
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import warnings
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of,
 from jaxmetrics.core.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
-from jaxmetrics.writers import files
+from jaxmetrics.writers import storage
 
 _FORMAT = "jaxmetrics-checkpoint"
 _VERSION = 1
@@ -29,27 +29,83 @@ def save(path: str | os.PathLike[str], metrics: Metrics) -> None:
 
     To resume on any number of devices, save `metrics.combine()` and `split` what `load` returns.
     With several processes, all call this and process 0 writes.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jm.save(f"{folder}/metrics.npz", jm.Metrics().log("loss", 0.5))
+    ...     jm.summarize(jm.load(f"{folder}/metrics.npz", like=jm.Metrics({"loss": jm.Mean()})))
+    {'loss': 0.5}
+
+    Args:
+        path: A file, or an fsspec URL such as `s3://bucket/metrics.npz`. Missing folders are made.
+        metrics: The state.
     """
+    file = storage.locate(path)
     require_concrete(metrics)
     metrics = fetch(processes.gathered(metrics, 0 if metrics.batch_shape else None))
     try:
         if processes.is_first():
-            archive, file = io.BytesIO(), Path(path).expanduser()
-            np.savez_compressed(archive, allow_pickle=False, **_members(metrics))
-            file.parent.mkdir(parents=True, exist_ok=True)
-            files.replace(file, [archive.getvalue()])
+            storage.replace(file, [_archive(metrics)])
     finally:
         processes.wait_for_all("jaxmetrics.save")
 
 
 def load(path: str | os.PathLike[str], like: Metrics) -> Metrics:
-    """The saved state, with the leading axes that it had and the keys of `like`.
+    """Restores by key what `save` wrote. See there for an example.
 
     Keys that the file lacks are empty, keys that `like` lacks are dropped with a warning, and a
-    key whose metric has changed raises. Only the declaration of `like` is read, never its data.
+    key whose metric has changed raises.
+
+    Args:
+        path: A file or an fsspec URL.
+        like: A state of which only the declaration is read, so it may be abstract.
+
+    Returns:
+        The saved state, with the leading axes that it had and the keys of `like`.
     """
+    file = storage.locate(path)
+    return _from_archive(file.read_bytes(), str(file), like)
+
+
+def to_checkpoint(metrics: Metrics) -> dict[str, np.ndarray]:
+    """What `save` would write, as a pytree for orbax or `flax.serialization` to store.
+
+    With several processes, all call this.
+
+    >>> tree = jm.to_checkpoint(jm.Metrics().log("loss", 0.5))
+    >>> like = jm.Metrics({"loss": jm.Mean(), "new": jm.Sum()})
+    >>> jm.summarize(jm.from_checkpoint(tree, like))
+    {'loss': 0.5, 'new': 0.0}
+
+    Args:
+        metrics: The state.
+
+    Returns:
+        A dict of one array of bytes, so that its structure is the same for every declaration.
+    """
+    require_concrete(metrics)
+    metrics = fetch(processes.gathered(metrics, 0 if metrics.batch_shape else None))
+    return {_FORMAT: np.frombuffer(_archive(metrics), np.uint8)}
+
+
+def from_checkpoint(tree: Mapping[str, Any], like: Metrics) -> Metrics:
+    """Restores by key, as `load` does, what `to_checkpoint` gave. See there for an example.
+
+    Args:
+        tree: The restored pytree.
+        like: A state of which only the declaration is read.
+
+    Returns:
+        The saved state, with the leading axes that it had and the keys of `like`.
+    """
+    if not isinstance(tree, Mapping) or _FORMAT not in tree:
+        raise TypeError(f"Expected what jaxmetrics.to_checkpoint gave, but got {tree!r:.80}.")
+    return _from_archive(np.asarray(tree[_FORMAT]).tobytes(), "the restored tree", like)
+
+
+def _from_archive(data: bytes, path: str, like: Metrics) -> Metrics:
     declared = entries_of(like)
-    manifest, members = _read(Path(path).expanduser())
+    manifest, members = _read(data, path)
     stored, batch_shape = manifest["keys"], tuple(manifest["batch_shape"])
     if manifest["float"] != float_dtype().name:
         raise ValueError(
@@ -68,12 +124,13 @@ def load(path: str | os.PathLike[str], like: Metrics) -> Metrics:
                 f"{entry.description}. Declare it as it was, or rename it to start afresh."
             )
     if dropped := sorted(stored.keys() - declared.keys()):
-        warnings.warn(f"Dropped the keys {dropped} of {path}: like lacks them.", stacklevel=2)
+        warnings.warn(f"Dropped the keys {dropped} of {path}: like lacks them.", stacklevel=3)
     return from_groups(_restored(at, batch_shape, stored, members) for at in layouts_of(like))
 
 
-def _members(metrics: Metrics) -> dict[str, Any]:
-    members, stored = {}, {}
+def _archive(metrics: Metrics) -> bytes:
+    members: dict[str, Any] = {}
+    stored = {}
     for number, group in enumerate(groups_of(metrics)):
         for name, array in group.arrays.items():
             # NumPy's format would lose a dtype such as bfloat16.
@@ -94,11 +151,13 @@ def _members(metrics: Metrics) -> dict[str, Any]:
         "keys": stored,
         "arrays": list(members),
     }
-    return {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
+    members = {_MANIFEST: np.frombuffer(json.dumps(manifest).encode(), np.uint8), **members}
+    np.savez_compressed(archive := io.BytesIO(), allow_pickle=False, **members)
+    return archive.getvalue()
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    with path.open("rb") as file:
+def _read(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with io.BytesIO(data) as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             manifest = json.loads(archive[_MANIFEST].tobytes())
