@@ -93,7 +93,7 @@ class Group:
         for key, row in self.layout.rows.items():
             if key in feeds:
                 alike[feeds[key].signature].append((row, feeds[key]))
-        arrays = self.reshaped(()).arrays
+        arrays, new = self.reshaped(()).arrays, []
         for members in alike.values():
             if padded:  # to a power of two, so that a growing run traces only a few sizes
                 members += members[-1:] * (2 ** (len(members) - 1).bit_length() - len(members))
@@ -102,8 +102,9 @@ class Group:
                 arrays = kernels.advance(self.recipe, timed, arrays, stackable)
             else:
                 index = np.array(fed_rows, np.int32)
-                new = kernels.advance(self.recipe, timed, rows.take(arrays, index), stackable)
-                arrays = rows.put(arrays, index, new)
+                old = rows.take(arrays, index)
+                new.append((index, kernels.advance(self.recipe, timed, old, stackable)))
+        arrays = rows.replaced(arrays, new) if new else arrays
         arrays = Group(arrays, self.layout).reshaped(self.batch_shape).arrays
         return Group(sharded_like(arrays, self.arrays) if self.batch_shape else arrays, self.layout)
 

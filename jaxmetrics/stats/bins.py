@@ -17,19 +17,22 @@ from jaxmetrics.core.metric import Unordered
 from jaxmetrics.core.results import Bins, Image
 from jaxmetrics.stats.simple import require_integers
 
+_BINS_PER_OBSERVATION = 256  # adding to this many costs less than sorting one observation
 _FEW_EDGES = 32  # comparing with each of this many costs less than a binary search
 
 
 def tally(counts: Count, bins: Array, valid: Array) -> Count:
     """The counts with one added to the bin of each valid observation."""
     ones = valid.astype(jnp.uint32)
-    if counts.low.size <= max(bins.size, 1024):
+    if counts.low.size <= _BINS_PER_OBSERVATION * bins.size:
         return counts + Count.of(jnp.zeros_like(counts.low).at[bins].add(ones))
-    # With many bins, visit only those that were hit. Repeated bins all write the same carry.
-    before = counts.low[bins]
+    # With many bins, visit only those that were hit. Each word is only ever added to, never read
+    # and written back, so the first visit to a bin carries for all of them.
     low = counts.low.at[bins].add(ones)
-    carry = (low[bins] < before).astype(jnp.uint32)
-    return Count(low, counts.high.at[bins].set(counts.high[bins] + carry))
+    hit = jnp.sort(bins)
+    is_first = jnp.diff(hit, prepend=-1) != 0
+    carry = is_first & (low[hit] < counts.low[hit])
+    return Count(low, counts.high.at[hit].add(carry.astype(jnp.uint32)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
