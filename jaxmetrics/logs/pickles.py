@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.logs.handlers import TRACE, Traced
-from jaxmetrics.writers import files
-from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers import storage
+from jaxmetrics.writers.folders import local_folder
 from jaxmetrics.writers.results import results_of
 
 _TEXT = "text"
@@ -34,7 +34,7 @@ class _File:
 
     def write(self) -> None:
         if self.unwritten:
-            files.replace(self.path, [pickle.dumps(self.data, _PROTOCOL)])
+            storage.replace(self.path, [pickle.dumps(self.data, _PROTOCOL)])
             self.unwritten, self.written_at = 0, time.monotonic()
 
 
@@ -50,7 +50,7 @@ class PickleHandler(logging.Handler):
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = output_folder(folder)
+        self._folder = local_folder(folder)
         self._files: dict[str, _File] = {}
         super().__init__(TRACE)
 
@@ -89,7 +89,7 @@ class PickleHandler(logging.Handler):
             super().close()
 
     def _open(self, name: str) -> _File:
-        path = run_folder(self._folder, None) / f"{urllib.parse.quote(name, safe='')}.pkl"
+        path = self._folder / f"{urllib.parse.quote(name, safe='')}.pkl"
         if path.exists():
             numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
             path.rename(next(each for each in numbered if not each.exists()))
@@ -98,7 +98,7 @@ class PickleHandler(logging.Handler):
 
 
 def _add_points(data: dict[str, list[Any]], record: Record) -> None:
-    for key, kind, value, _ in results_of(record):
+    for key, kind, value, *_ in results_of(record):
         if kind == "series":
             points = zip(range(record.step - len(value), record.step), value, strict=True)
         else:

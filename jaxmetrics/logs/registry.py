@@ -12,7 +12,7 @@ from jaxmetrics.core.record import Writer
 from jaxmetrics.logs.handlers import TRACE, WriterHandler
 from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.pickles import PickleHandler
-from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers.folders import local_folder
 from jaxmetrics.writers.jsonl import Jsonl
 from jaxmetrics.writers.tensorboard import TensorBoard
 
@@ -72,7 +72,8 @@ def init(
         text[0].setLevel(level)  # a bad level is refused before any file is made
         structured: list[logging.Handler] = []
         if path is not None:
-            folder = run_folder(output_folder(path), None)
+            folder = local_folder(path)
+            folder.mkdir(parents=True, exist_ok=True)
             writers.append(Jsonl(folder, resume_step=resume_step))
             if tensorboard:
                 writers.append(TensorBoard(folder, resume_step=resume_step))

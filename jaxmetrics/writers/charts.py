@@ -1,12 +1,15 @@
-"""Splits results into what dashboards show: numbers, texts, histograms and pictures."""
+"""Splits results into what dashboards show: numbers, texts, histograms, pictures and videos."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxmetrics.core.record import infer_kind
+from jaxmetrics.writers.figures import confusion_matrix, line_plot
 from jaxmetrics.writers.pictures import Picture, draw
 from jaxmetrics.writers.results import Result, bin_values, elements, indexed
+from jaxmetrics.writers.videos import Video
 
 
 class Bars(NamedTuple):
@@ -16,15 +19,22 @@ class Bars(NamedTuple):
     edges: np.ndarray
 
 
-Chart = int | float | str | Bars | Picture
+Chart = int | float | str | Bars | Picture | Video
 
 
 def charts(result: Result) -> Iterator[tuple[str, Chart]]:
     """The charts that show one result, each with its name."""
-    key, kind, value, edges = result
+    key, kind, value, edges, labels = result
     if kind == "text":
         yield key, value if isinstance(value, str) else "\n".join(value)
-    elif kind == "image":
+    elif kind == "video" and infer_kind(value) == "video":
+        yield key, Video(value)
+    elif kind == "line":
+        yield key, line_plot(value)
+    elif kind == "confusion" and value.shape[-2:] == (len(labels) or value.shape[-1],) * 2:
+        for index in np.ndindex(value.shape[:-2]):
+            yield indexed(key, index), confusion_matrix(value[index], labels)
+    elif kind in ("image", "video", "confusion"):
         yield key, draw(value)
     elif kind == "histogram":
         for index in np.ndindex(value.shape[:-1]):

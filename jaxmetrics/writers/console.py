@@ -1,14 +1,17 @@
 """The console writer."""
 
 import collections
+import dataclasses
 import math
 import numbers
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TextIO
 
+import numpy as np
+
 from jaxmetrics.core.keys import DROPPED, NONFINITE, Key, as_key
-from jaxmetrics.core.record import Record
+from jaxmetrics.core.record import Record, RunId, run_id
 from jaxmetrics.writers import console_text
 from jaxmetrics.writers.folders import run_name
 from jaxmetrics.writers.results import is_selected, results_of
@@ -22,16 +25,40 @@ _WARNINGS = {
 }
 _MOST_KEYS_IN_WARNING = 8
 
+_Skips = collections.Counter[tuple[str, str]]  # by the warning's name and the key
+
+
+@dataclasses.dataclass
+class _Run:
+    """What has yet to be printed of a run."""
+
+    name: str
+    step: int = 0
+    printed_at: float = -math.inf
+    cells: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # text and step
+    skips: _Skips = dataclasses.field(default_factory=_Skips)
+    first_steps: dict[str, int] = dataclasses.field(default_factory=dict)  # of non-finite values
+
 
 class Console:
     """Shows results: on a terminal as a table that updates in place, elsewhere as plain lines.
 
-    It also warns of values that were skipped as non-finite or dropped by a full window.
+    It also warns of values that were dropped by a full window or skipped as non-finite, with the
+    first step at which each key had any.
+
+    >>> with jm.Reporter([jm.writers.Console(total=100, min_seconds=60)]) as reporter:
+    ...     for step in range(1, 101):
+    ...         reporter.write({"loss": 1 / step}, step)
+    step 1 (1%)  loss=1
+    step 100 (100%)  loss=0.01
 
     Args:
         total: The last step. It adds a progress bar, or to plain lines a percentage.
         keys: The keys to show, each with all that is nested under it. By default all.
         file: The stream to write to. By default standard output.
+        min_seconds: The least time between a run's plain lines. Of the records in between, each
+            key's newest value is shown with the next line, or by `flush` or `close`. A key's first
+            non-finite values are told at once.
     """
 
     def __init__(
@@ -40,75 +67,117 @@ class Console:
         total: int | None = None,
         keys: Iterable[Key] | None = None,
         file: TextIO | None = None,
+        min_seconds: float = 0,
     ) -> None:
         if total is not None and not (isinstance(total, numbers.Real) and 1 <= total < math.inf):
             raise ValueError(f"total must be the last step, at least 1, but got {total!r}.")
+        if not (isinstance(min_seconds, numbers.Real) and min_seconds >= 0):
+            raise ValueError(f"min_seconds must be 0 or more, but got {min_seconds!r}.")
         self._total = None if total is None else int(total)
         keys = [keys] if isinstance(keys, str) else keys
         self._keys = None if keys is None else [as_key(key) for key in keys]
         self._file = file
+        self._min_seconds = min_seconds
         self._table: LiveTable | None = None
-        self._totals = {name: collections.Counter[str]() for name in _WARNINGS}
+        self._runs: dict[RunId, _Run] = {}
+        self._all_skips = _Skips()
+        self._firsts: dict[str, tuple[int, str]] = {}  # of non-finite values: step and run
 
     def write(self, record: Record) -> None:
         """Shows the record, unless it only repeats another on the scale of `against=`."""
         if record.origin_step is not None:
             return
-        cells = {}
-        counts = {name: collections.Counter[str]() for name in _WARNINGS}
-        for result in results_of(record):
-            head, _, rest = result.key.partition("/")
-            if head in counts and rest and result.kind in ("scalar", "array"):
-                counts[head][rest] += console_text.total(result.value)
-            elif self._keys is None or any(is_selected(result.key, key) for key in self._keys):
-                cells[result.key] = console_text.describe(result)
-        for name, new in counts.items():
-            self._totals[name] += new
-        file = self._file or sys.stdout
-        if table := self._table or self._start_table(file):
-            table.show(record, cells, _warnings(self._totals, " so far"))
-        else:
-            self._print(file, record, cells, _warnings(counts, "").values())
+        if (known_as := run_id(record.run, record.run_config)) not in self._runs:
+            self._runs[known_as] = _Run(run_name(known_as))
+        run, (cells, skips) = self._runs[known_as], self._split(record)
+        self._all_skips += skips
+        warned_keys = len(run.first_steps)
+        for name, key in skips:
+            if name == NONFINITE:
+                run.first_steps[key] = min(run.first_steps.get(key, record.step), record.step)
+                here = record.step, run.name
+                self._firsts[key] = min(self._firsts.get(key, here), here)
+        if table := self._table or self._start_table():
+            table.show(record, cells, _warnings(self._all_skips, self._firsts, " so far"))
+            return
+        run.step = record.step
+        run.skips += skips
+        for key, text in cells.items():
+            run.cells.pop(key, None)  # so that keys stay in the order of the newest record
+            run.cells[key] = text, record.step
+        is_due = abs(record.time - run.printed_at) >= self._min_seconds
+        if is_due or len(run.first_steps) > warned_keys:
+            run.printed_at = record.time
+            self._print(run)
+
+    def flush(self) -> None:
+        """Prints what `min_seconds` has held back."""
+        for run in self._runs.values():
+            self._print(run)
 
     def close(self) -> None:
-        """Leaves the last table on the screen."""
+        """Leaves the last results on the screen."""
+        self.flush()
         table, self._table = self._table, None
         if table is not None:
             table.close()
 
-    def _start_table(self, file: TextIO) -> "LiveTable | None":
-        if file.isatty():
+    def _split(self, record: Record) -> tuple[dict[str, str], _Skips]:
+        cells, skips = {}, _Skips()
+        for result in results_of(record):
+            head, _, rest = result.key.partition("/")
+            if head in _WARNINGS and rest and isinstance(result.value, numbers.Real | np.ndarray):
+                skips[head, rest] += console_text.total(result.value)
+            elif self._keys is None or any(is_selected(result.key, key) for key in self._keys):
+                cells[result.key] = console_text.describe(result)
+        return cells, +skips
+
+    def _start_table(self) -> "LiveTable | None":
+        if (file := self._file or sys.stdout).isatty():
             from jaxmetrics.writers.console_table import LiveTable
 
             table = LiveTable(file, self._total)
             self._table = table if table.can_redraw else None
         return self._table
 
-    def _print(
-        self, file: TextIO, record: Record, cells: dict[str, str], warnings: Iterable[str]
-    ) -> None:
-        start = f"step {record.step:,}"
-        if self._total is not None:
-            start += f" ({100 * record.step // self._total}%)"
-        if record.run is not None:
-            start = f"{run_name(record.run)}  {start}"
-        results = "  ".join(f"{key}={text}" for key, text in cells.items())
-        lines = [
-            console_text.printable(f"{start}  {text}") for text in (results, *warnings) if text
-        ]
+    def _print(self, run: _Run) -> None:
+        by_step = collections.defaultdict(list)
+        for key, (text, step) in run.cells.items():
+            by_step[step].append(f"{key}={text}")
+        firsts = {key: (step, "") for key, step in run.first_steps.items()}
+        lines = [(step, "  ".join(texts)) for step, texts in by_step.items()]
+        lines += [(run.step, text) for text in _warnings(run.skips, firsts, "").values()]
+        run.cells, run.skips = {}, _Skips()
+        if not lines:
+            return
+        file = self._file or sys.stdout
+        text = "".join(f"{self._line(run, step, text)}\n" for step, text in lines)
         # A log that is not UTF-8 should get an escaped key, not an exception.
         encoding = getattr(file, "encoding", None) or "utf-8"
-        text = "".join(f"{line}\n" for line in lines)
         file.write(text.encode(encoding, "backslashreplace").decode(encoding))
         file.flush()
 
+    def _line(self, run: _Run, step: int, text: str) -> str:
+        share = "" if self._total is None else f" ({100 * step // self._total}%)"
+        words = filter(None, [run.name, f"step {step:,}{share}", text])
+        return console_text.printable("  ".join(words))
 
-def _warnings(counts: dict[str, collections.Counter[str]], when: str) -> dict[str, str]:
+
+def _warnings(skips: _Skips, firsts: Mapping[str, tuple[int, str]], when: str) -> dict[str, str]:
+    def described(key: str, count: int, name: str) -> str:
+        if name != NONFINITE:
+            return f"{key} ({count:,})"
+        step, run = firsts[key]
+        return f"{key} ({count:,}) first at step {step:,}" + (f" of {run}" if run else "")
+
     warnings = {}
-    for name, by_key in counts.items():
-        listed = [f"{key} ({count:,})" for key, count in by_key.most_common() if count]
-        if len(listed) > _MOST_KEYS_IN_WARNING:
-            listed[_MOST_KEYS_IN_WARNING:] = [f"{len(listed) - _MOST_KEYS_IN_WARNING} more keys"]
+    for name, warning in _WARNINGS.items():
+        counts = [(key, count) for (of, key), count in skips.most_common() if of == name]
+        if name == NONFINITE:  # the key that broke first is the likeliest cause
+            counts.sort(key=lambda item: firsts[item[0]][0])
+        listed = [described(key, count, name) for key, count in counts[:_MOST_KEYS_IN_WARNING]]
+        if len(counts) > len(listed):
+            listed.append(f"{len(counts) - len(listed)} more keys")
         if listed:
-            warnings[name] = console_text.printable(f"{_WARNINGS[name]}{when}: {', '.join(listed)}")
+            warnings[name] = console_text.printable(f"{warning}{when}: {', '.join(listed)}")
     return warnings

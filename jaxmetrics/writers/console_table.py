@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.core.record import Record, RunId, run_id
 from jaxmetrics.writers.console_text import duration, printable
 from jaxmetrics.writers.folders import run_name
 
@@ -30,8 +30,8 @@ class LiveTable:
 
     def __init__(self, file: TextIO, total: int | None) -> None:
         self._total = total
-        self._runs: dict[int | str | None, _Run] = {}
-        self._newest: int | str | None = None
+        self._runs: dict[RunId, _Run] = {}
+        self._newest: RunId = (None, ())
         self._alerts: dict[str, str] = {}
         self._is_final = False
         self._lock = threading.Lock()  # rich draws from a thread of its own
@@ -51,12 +51,12 @@ class LiveTable:
 
     def show(self, record: Record, cells: dict[str, str], alerts: dict[str, str]) -> None:
         """Takes in a record's cells, and warnings that replace earlier ones of the same name."""
-        now = record.step, record.time
+        now, name = (record.step, record.time), run_id(record.run, record.run_config)
         with self._lock:
-            run = self._runs.get(record.run) or _Run(now, now, {})
+            run = self._runs.get(name) or _Run(now, now, {})
             run.cells.update((key, (text, record.step)) for key, text in cells.items())
-            self._runs[record.run] = run._replace(furthest=max(run.furthest, now))
-            self._newest = record.run
+            self._runs[name] = run._replace(furthest=max(run.furthest, now))
+            self._newest = name
             self._alerts |= alerts
         self._live.start(refresh=True)
 
@@ -101,7 +101,7 @@ class LiveTable:
         width = max((cell.cell_len for cell in columns[0]), default=0)
         current = self._runs[self._newest].furthest[0]
         for name, run in self._runs.items():
-            heading = Text("value" if name is None else printable(run_name(name)))
+            heading = Text(run_name(name) or "value")
             cells = [_cell(run, key, current) for key in shown_keys]
             width += _CELL_MARGIN + max(cell.cell_len for cell in [heading, *cells])
             if width > self._console.width and len(columns) > 1:

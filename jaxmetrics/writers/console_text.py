@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 def describe(result: Result) -> str:
     """One result in a few characters: a number in full, anything larger in outline."""
-    _, kind, value, _ = result
+    kind, value = result.kind, result.value
     if kind == "scalar":
         return _number(value)
     if kind == "text":
@@ -28,7 +28,7 @@ def describe(result: Result) -> str:
         return f"histogram of {_number(value.sum().item())}"
     if isinstance(value, list):
         return f"series of {len(value)}"
-    if kind != "image" and value.ndim == 1 and value.size <= _MOST_ELEMENTS:
+    if kind in ("array", "series", "line") and value.ndim == 1 and value.size <= _MOST_ELEMENTS:
         return f"[{' '.join(map(_number, value.tolist()))}]"
     return f"{kind} {'x'.join(map(str, value.shape))}"
 

@@ -2,84 +2,93 @@
 
 import csv
 import io
-import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
 
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers import files
-from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers import resuming
+from jaxmetrics.writers.console_text import printable
+from jaxmetrics.writers.folder_writer import FolderWriter
 from jaxmetrics.writers.json_format import NewerFormatError, dumps, to_json
+from jaxmetrics.writers.log_files import Log, open_log
 from jaxmetrics.writers.results import Result, elements, results_of
+from jaxmetrics.writers.storage import Location
 
-_FILE_NAME = "metrics.csv"
-_VERSION = 1
-_OWN_COLUMNS = ("step", "time", "origin_step", "version")
+FILE_NAME = "metrics.csv"
+VERSION = 1
+OWN_COLUMNS = ("step", "time", "origin_step", "version")
 _LONGEST_CELL = 32_767  # Excel's limit, past which it garbles the table
 _FORMULA = re.compile(r"['\t\r\n]|\s*[=+\-@]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")  # pandas ends a cell at a NUL
 _ROW_START = re.compile(rb"(-?\d+),[^,]*,(-?\d*),(\d+)[,\r\n]")
 
 
-class Csv:
+class Csv(FolderWriter):
     """Appends one row for each record to `metrics.csv`, which gains columns as new keys appear.
 
+    >>> with jm.Reporter([jm.writers.Csv("runs/csv")]) as reporter:
+    ...     reporter.write({"loss": 0.5}, 10)
+    >>> open("runs/csv/metrics.csv").readline()
+    'step,time,origin_step,version,loss\\n'
+
     Args:
-        folder: Where the file goes. Each seed or named run gets a subfolder.
+        folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
             new record, its rows past this step move to `metrics.superseded.csv`.
+        upload_seconds: For a URL, how long a record waits before its upload starts.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, resume_step: int | None = None) -> None:
-        self._resume_step = files.check_resume_step(resume_step)
-        self._folder = output_folder(folder)
-        self._tables: dict[int | str | None, tuple[Path, list[str]]] = {}
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+        log = open_log(folder / FILE_NAME, self._upload_seconds)
+        with resuming.closed_on_error(log):
+            if log.size:
+                if tuple(_columns(log)[: len(OWN_COLUMNS)]) != OWN_COLUMNS:
+                    raise ValueError(
+                        f"{log.location} does not start with the columns {','.join(OWN_COLUMNS)}"
+                        ", so another program wrote or changed it. Move it away, or use another "
+                        "folder."
+                    )
+                resuming.reopen(log, _rows, resume_step, first)
+        return log
 
-    def write(self, record: Record) -> None:
-        """Appends the record to its run's file."""
-        if record.run not in self._tables:
-            self._tables[record.run] = self._open(record)
-        path, columns = self._tables[record.run]
-        own = (record.step, record.time, record.origin_step, _VERSION)
-        cells: dict[str, object] = dict(zip(_OWN_COLUMNS, own, strict=True))
+    def _append(self, log: Log, record: Record) -> None:
+        columns = _columns(log)  # from the file, to which another writer may have added some
+        own = (record.step, record.time, record.origin_step, VERSION)
+        cells: dict[str, object] = dict(zip(OWN_COLUMNS, own, strict=True))
         for result in results_of(record):
             cells.update((_heading(key), cell) for key, cell in _cells(result))
         known = set(columns)
         if late := [name for name in cells if name not in known]:
-            files.replace(path, _widened(path, columns, late))
-            columns += late
-        files.append(path, _encode(cells.get(name) for name in columns))
+            log.replace(_widened(log, columns, late))
+        log.append(_encode(cells.get(name) for name in columns + late))
 
-    def close(self) -> None:
-        """Does nothing, since no file stays open between records."""
 
-    def _open(self, first: Record) -> tuple[Path, list[str]]:
-        path = run_folder(self._folder, first.run) / _FILE_NAME
-        if not (path.is_file() and path.stat().st_size):
-            return path, []
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            columns = next(csv.reader(file), [])
-        if tuple(columns[: len(_OWN_COLUMNS)]) != _OWN_COLUMNS:
-            raise ValueError(
-                f"{path} does not start with the columns {','.join(_OWN_COLUMNS)}, so another "
-                "program wrote or changed it. Move it away, or use another folder."
-            )
-        files.reopen(path, _rows, self._resume_step, first)
-        return path, columns
+def _columns(log: Log) -> list[str]:
+    if not log.size:
+        return []
+    with log.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return next(csv.reader(file), [])
 
 
 def _cells(result: Result) -> Iterator[tuple[str, object]]:
-    key, kind, value, edges = result
+    key, kind, value, edges, labels = result
     if kind in ("scalar", "array"):
         for name, number in elements(key, value) if kind == "array" else [(key, value)]:
             yield name, int(number) if isinstance(number, bool) else number
         return
-    if kind == "histogram":
+    if isinstance(value, np.ndarray) and value.size > _LONGEST_CELL:
+        text = None  # spelling out a video would take seconds
+    elif kind == "histogram":
         text = dumps({"counts": to_json(value), "edges": to_json(edges)})
+    elif labels:
+        text = dumps({"counts": to_json(value), "labels": labels})
     else:
-        text = _as_text(value) if isinstance(value, str) else dumps(to_json(value))
-    if len(text) <= _LONGEST_CELL:
+        text = as_text(value) if isinstance(value, str) else dumps(to_json(value))
+    if text is not None and len(text) <= _LONGEST_CELL:
         yield key, text
     else:
         warnings.warn(
@@ -89,13 +98,14 @@ def _cells(result: Result) -> Iterator[tuple[str, object]]:
         )
 
 
-def _as_text(text: str) -> str:
-    """Guards a would-be formula with an apostrophe. Removing one always restores the text."""
+def as_text(text: str) -> str:
+    """Spells out control characters, and guards a would-be formula with an apostrophe."""
+    text = _CONTROL.sub(lambda match: printable(match[0]), text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _heading(key: str) -> str:
-    return f"'{key}" if key in _OWN_COLUMNS else _as_text(key)
+    return f"'{key}" if key in OWN_COLUMNS else as_text(key)
 
 
 def _encode(cells: Iterable[object]) -> bytes:
@@ -104,39 +114,40 @@ def _encode(cells: Iterable[object]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _widened(path: Path, columns: list[str], late: list[str]) -> Iterator[bytes]:
+def _widened(log: Log, columns: list[str], late: list[str]) -> Iterator[bytes]:
     yield _encode(columns + late)
-    for row in _rows(path) if columns else ():
-        if row.step != files.KEEP:
-            yield row.data.rstrip(b"\r\n") + b"," * len(late) + b"\r\n"
+    if columns:
+        with log.path.open("rb") as file:
+            for row in _rows(file, log.location):
+                if row.step != resuming.KEEP:
+                    yield row.data.rstrip(b"\r\n") + b"," * len(late) + b"\r\n"
 
 
-def _rows(path: Path) -> Iterator[files.Piece]:
+def _rows(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
     """The rows as bytes, so that rewriting the file cannot change a cell."""
     data, is_header = b"", True
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            data += line
-            if data.count(b'"') % 2 or not data.endswith(b"\n"):  # the row goes on
-                continue
-            if is_header or not data.strip():
-                yield files.Piece(data, files.KEEP)
-            else:
-                yield files.Piece(data, _step(data, f"Line {number} of {path}"))
-            data, is_header = b"", False
+    for number, line in enumerate(file, 1):
+        data += line
+        if data.count(b'"') % 2 or not data.endswith(b"\n"):  # the row goes on
+            continue
+        if is_header or not data.strip():
+            yield resuming.Piece(data, resuming.KEEP)
+        else:
+            yield resuming.Piece(data, _step(data, f"Line {number} of {path}"))
+        data, is_header = b"", False
     if data and is_header:
         raise ValueError(f"{path} ends within its header. Move it away, or use another folder.")
     if data:
-        yield files.Piece(data + b"\r\n", files.TORN)
+        yield resuming.Piece(data + b"\r\n", resuming.TORN)
 
 
 def _step(row: bytes, place: str) -> int:
     if not (match := _ROW_START.match(row)):
         raise ValueError(
-            f"{place} does not start with the cells {','.join(_OWN_COLUMNS)} as they were "
+            f"{place} does not start with the cells {','.join(OWN_COLUMNS)} as they were "
             "written. Repair or delete this row, or use another folder."
         )
     step, origin_step, version = match.groups()
-    if int(version) > _VERSION:
-        raise NewerFormatError(place, int(version), _VERSION)
+    if int(version) > VERSION:
+        raise NewerFormatError(place, int(version), VERSION)
     return int(origin_step or step)

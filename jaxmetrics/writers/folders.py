@@ -1,9 +1,15 @@
-"""Where each run's files go."""
+"""What each run is called, and where its files go."""
 
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from jaxmetrics.core.record import SEED, RunId
+from jaxmetrics.writers.console_text import printable
+from jaxmetrics.writers.storage import Location, Url, locate
 
 SEED_FOLDER = re.compile(r"seed_-?[0-9]+")
 
@@ -12,31 +18,49 @@ SEED_FOLDER = re.compile(r"seed_-?[0-9]+")
 _UNSAFE = re.compile(
     rf"[^\w.=,+@-]|^\.|\.\Z|^(?={SEED_FOLDER.pattern}\Z|metrics\.).|t(?=fevents)", re.IGNORECASE
 )
+_UNSAFE_IN_CONFIG = re.compile(r"[^\w.+@-]|\A\.|\.\Z|t(?=fevents)|(?<=\Ametrics)\.", re.IGNORECASE)
+_NOT_A_STRING = re.compile(r"None|True|False|-?inf|-?[0-9.]+(e[-+][0-9]+)?")
 _LONGEST_NAME = 200  # bytes; most file systems stop at 255
 
 
-def output_folder(folder: str | os.PathLike[str]) -> Path:
+def checked_folder(folder: str | os.PathLike[str]) -> Location:
     """Checks the path before any training is spent. Only the first record creates the folder."""
-    if "://" in os.fspath(folder):
-        raise ValueError(f"{folder!r} is a URL, but writers need a local or mounted folder.")
-    path = Path(folder).expanduser().absolute()
+    path = locate(folder)
+    if isinstance(path, Url):
+        return path
+    path = path.absolute()
     for part in (path, *path.parents):
         if part.is_file():
             raise NotADirectoryError(f"{part} is a file. Give a folder for the writer's files.")
     return path
 
 
-def run_name(run: int | str) -> str:
-    """What a run is called where any text will do."""
-    return run if isinstance(run, str) else f"seed_{run}"
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    """`checked_folder`, for files that cannot go to a store."""
+    if isinstance(path := checked_folder(folder), Url):
+        raise ValueError(
+            f"{path} is a URL, but this needs a local or mounted folder. The Jsonl, Csv and "
+            "TensorBoard writers take URLs."
+        )
+    return path
 
 
-def run_folder(folder: Path, run: int | str | None) -> Path:
-    """The folder of one run, created if need be. Distinct runs get distinct folders."""
-    if run is not None:
-        folder /= _escape(run) if isinstance(run, str) else run_name(run)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+def run_name(run_id: RunId) -> str:
+    """What a run is called where any text will do, such as `ppo,lr=0.0003,seed=0`."""
+    return _name(run_id, printable, printable)
+
+
+def run_folder(folder: Location, run_id: RunId) -> Location:
+    """The folder of one run, which is the same after a restart."""
+    if run_id == (None, ()):
+        return folder
+    name = _name(
+        run_id, lambda run: _escape(run, _UNSAFE), lambda text: _escape(text, _UNSAFE_IN_CONFIG)
+    )
+    if not name or len(name.encode()) > _LONGEST_NAME:
+        run, config = run_id
+        name = f"{name[:40]}~{digest(repr(run_id) if config else str(run))}"
+    return folder / name
 
 
 def digest(name: str) -> str:
@@ -44,11 +68,27 @@ def digest(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
 
 
-def _escape(name: str) -> str:
-    escaped = _UNSAFE.sub(
+def run_digest(run_id: RunId) -> str:
+    """A fingerprint of a run, which is the same after a restart."""
+    run, config = run_id
+    return digest(repr(run_id if config else run))
+
+
+def _name(run_id: RunId, spell_run: Callable[[str], str], spell: Callable[[str], str]) -> str:
+    run, config = run_id
+    words = [] if run is None else [spell_run(run) if isinstance(run, str) else f"seed_{run}"]
+    for name, value in sorted(config, key=lambda item: item[0] == SEED):
+        words.append(f"{spell(name.replace('/', '.'))}={spell(_value(value))}")
+    return ",".join(words)
+
+
+def _value(value: Any) -> str:
+    """Quotes only a string that would pass for something else."""
+    return repr(value) if isinstance(value, str) and _NOT_A_STRING.fullmatch(value) else str(value)
+
+
+def _escape(name: str, unsafe: re.Pattern[str]) -> str:
+    return unsafe.sub(
         lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass")),
         name,
     )
-    if not escaped or len(escaped.encode()) > _LONGEST_NAME:
-        return f"{escaped[:40]}~{digest(name)}"
-    return escaped

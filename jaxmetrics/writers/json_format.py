@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmetrics.core.record import Record
+from jaxmetrics.writers import array_files
 from jaxmetrics.writers.results import Result, results_of
+from jaxmetrics.writers.storage import Location
 
 FILE_NAME = "metrics.jsonl"
-VERSION = 1
+VERSION = 2  # only a line with `files` needs it, and any other stays readable as version 1
 
 _START = b'{"version":'
 _SPELLINGS = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -23,7 +25,7 @@ class NewerFormatError(ValueError):
     def __init__(self, place: str, version: int, known: int) -> None:
         super().__init__(
             f"{place} has format version {version}, but this release of jaxmetrics knows only "
-            f"version {known}. Upgrade jaxmetrics."
+            f"versions up to {known}. Upgrade jaxmetrics."
         )
 
 
@@ -51,24 +53,35 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def encode(record: Record) -> bytes:
-    """One line, with its newline."""
-    line: dict[str, Any] = {"version": VERSION, "step": int(record.step)}
+def encode(record: Record, attach: Callable[[str, bytes], None]) -> bytes:
+    """One line, with its newline. Large arrays go to `attach`, each as a file's name and bytes."""
+    line: dict[str, Any] = {"version": 1, "step": int(record.step)}
     if record.origin_step is not None:
         line["origin_step"] = int(record.origin_step)
     line |= {"time": float(record.time), "results": {}}
-    for key, kind, value, edges in results_of(record):
-        # Texts have their own field, so that none is ever mistaken for an infinity.
-        line.setdefault("texts" if kind == "text" else "results", {})[key] = to_json(value)
+    for key, kind, value, edges, labels in results_of(record):
+        if kind not in ("scalar", "text") and array_files.is_large(kind, value):
+            name, data = array_files.pack(value)
+            attach(name, data)
+            line.setdefault("files", {})[key] = name
+            line["version"] = VERSION
+        else:
+            # Texts have their own field, so that none is ever mistaken for an infinity.
+            line.setdefault("texts" if kind == "text" else "results", {})[key] = to_json(value)
         if kind not in ("scalar", "text"):
             line.setdefault("kinds", {})[key] = kind
         if edges:
             line.setdefault("edges", {})[key] = to_json(edges)
+        if labels:
+            line.setdefault("labels", {})[key] = labels
     return f"{dumps(line)}\n".encode(errors="backslashreplace")
 
 
-def decode(data: bytes, place: str) -> Line:
-    """The inverse of `encode`. Anything else is a ValueError that names `place`."""
+def decode(data: bytes, place: str, *, folder: Location | None = None) -> Line:
+    """The inverse of `encode`. Anything else is a ValueError that names `place`.
+
+    Large arrays are read from the run's `folder`, and without one are left out.
+    """
     try:
         line = json.loads(data.decode("utf-8-sig"))
         if not isinstance(line, dict):
@@ -76,7 +89,7 @@ def decode(data: bytes, place: str) -> Line:
         version = _field(line, "version", int)
         if version <= VERSION:
             origin_step = _field(line, "origin_step", int) if "origin_step" in line else None
-            return Line(_field(line, "step", int), origin_step, list(_entries(line)))
+            return Line(_field(line, "step", int), origin_step, list(_results(line, folder)))
     except ValueError as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else error
         raise ValueError(
@@ -103,14 +116,19 @@ def is_torn(data: bytes) -> bool:
     return False
 
 
-def _entries(line: dict[str, Any]) -> Iterable[Result]:
-    line = {"kinds": {}, "edges": {}, "texts": {}} | line
-    kinds, edges, texts = (_field(line, name, dict) for name in ("kinds", "edges", "texts"))
-    for key, stored in _field(line, "results", dict).items():
-        value = _from_json(key, stored)
+def _results(line: dict[str, Any], folder: Location | None) -> Iterable[Result]:
+    kinds, edges, labels, texts, files = (
+        _field(line, name, dict) if name in line else {}
+        for name in ("kinds", "edges", "labels", "texts", "files")
+    )
+    values = {key: _from_json(key, value) for key, value in _field(line, "results", dict).items()}
+    if folder is not None:
+        values |= {key: array_files.read(folder, name) for key, name in files.items()}
+    for key, value in values.items():
         kind = kinds.get(key, "scalar" if isinstance(value, int | float) else "series")
         if not (isinstance(value, float) and math.isnan(value)):
-            yield Result(key, kind, value, tuple(np.ravel(_from_json(key, edges.get(key, [])))))
+            its_edges = tuple(np.ravel(_from_json(key, edges[key]))) if key in edges else ()
+            yield Result(key, kind, value, its_edges, tuple(labels.get(key, ())))
     for key, text in texts.items():
         yield Result(key, "text", text)
 

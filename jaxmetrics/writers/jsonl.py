@@ -1,63 +1,68 @@
 """The JSON Lines writer: the complete log, which `read_run` reads back."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import BinaryIO
 
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers import files, json_format
-from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers import json_format, resuming
+from jaxmetrics.writers.folder_writer import FolderWriter
+from jaxmetrics.writers.log_files import Log, open_log
+from jaxmetrics.writers.storage import Location
 
 
-class Jsonl:
+class Jsonl(FolderWriter):
     """Appends one line for each record to `metrics.jsonl`, with every kind of result in full.
 
-    Each line reaches the operating system before `write` returns, so it survives `kill -9`.
+    In a local folder, each line reaches the operating system before `write` returns, so it
+    survives `kill -9`. Large arrays go to files in `metrics.arrays`, which their lines name.
+
+    >>> with jm.Reporter([jm.writers.Jsonl("runs/jsonl")]) as reporter:
+    ...     reporter.write({"loss": 0.5}, 10)
+    >>> jm.read_run("runs/jsonl")["loss"]
+    (array([10]), array([0.5]))
 
     Args:
-        folder: Where the file goes. Each seed or named run gets a subfolder.
+        folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
             new record, its records past this step move to `metrics.superseded.jsonl`.
+        upload_seconds: For a URL, how long a record waits before its upload starts.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, resume_step: int | None = None) -> None:
-        self._resume_step = files.check_resume_step(resume_step)
-        self._folder = output_folder(folder)
-        self._paths: dict[int | str | None, Path] = {}
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+        log = open_log(folder / json_format.FILE_NAME, self._upload_seconds)
+        with resuming.closed_on_error(log):
+            if log.size:
+                resuming.reopen(log, _lines, resume_step, first)
+                if _lacks_last_newline(log):
+                    log.append(b"\n")
+        return log
 
-    def write(self, record: Record) -> None:
-        """Appends the record to its run's file."""
-        if record.run not in self._paths:
-            self._paths[record.run] = self._open(record)
-        files.append(self._paths[record.run], json_format.encode(record))
-
-    def close(self) -> None:
-        """Does nothing, since no file stays open between records."""
-
-    def _open(self, first: Record) -> Path:
-        path = run_folder(self._folder, first.run) / json_format.FILE_NAME
-        if path.is_file() and path.stat().st_size:
-            files.reopen(path, _rows, self._resume_step, first)
-            if _lacks_last_newline(path):
-                files.append(path, b"\n")
-        return path
+    def _append(self, log: Log, record: Record) -> None:
+        log.append(json_format.encode(record, log.attach))
 
 
-def _rows(path: Path) -> Iterator[files.Piece]:
-    with path.open("rb") as file:
-        for number, data in enumerate(file, 1):
-            try:
-                line = json_format.decode(data, f"Line {number} of {path}")
-                step: float = line.step if line.origin_step is None else line.origin_step
-            except json_format.NewerFormatError:
-                raise
-            except ValueError:
-                # Old damage must not stop new records. It stays, for `read_run` to point out.
-                step = files.TORN if json_format.is_torn(data) else files.KEEP
-            yield files.Piece(data if data.endswith(b"\n") else data + b"\n", step)
+def _lines(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
+    has_ours = has_others = False
+    for number, data in enumerate(file, 1):
+        try:
+            line = json_format.decode(data, f"Line {number} of {path}")
+            step: float = line.step if line.origin_step is None else line.origin_step
+            has_ours = True
+        except json_format.NewerFormatError:
+            raise
+        except ValueError:
+            # Old damage must not stop new records. It stays, for `read_run` to point out.
+            step = resuming.TORN if json_format.is_torn(data) else resuming.KEEP
+            has_others |= step == resuming.KEEP and not json_format.is_blank(data)
+        yield resuming.Piece(data if data.endswith(b"\n") else data + b"\n", step)
+    if has_others and not has_ours:
+        raise ValueError(
+            f"{path} has no line with the fields version, step and results, so another program "
+            "wrote it. Move it away, or use another folder."
+        )
 
 
-def _lacks_last_newline(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 1))
+def _lacks_last_newline(log: Log) -> bool:
+    with log.path.open("rb") as file:
+        file.seek(max(0, log.size - 1))
         return file.read() not in (b"", b"\n")

@@ -5,27 +5,40 @@ import functools
 import os
 import posixpath
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import Record
+from jaxmetrics.core.record import Outcome, Record, RunId, run_id
+from jaxmetrics.writers import configs
 from jaxmetrics.writers.charts import charts
-from jaxmetrics.writers.folders import digest, run_name
+from jaxmetrics.writers.folders import digest, run_digest, run_name
 from jaxmetrics.writers.json_format import dumps, to_json
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
 from jaxmetrics.writers.results import Result, results_of
+from jaxmetrics.writers.videos import Video, checked_fps
 
 # What MLflow takes on every platform, as characters to replace and a length in bytes.
 # An image's key is restricted further, and becomes part of a long file name.
 _METRIC_RULE = re.compile(r"[^\w/. -]"), 250
 _ARTIFACT_RULE = re.compile(r"[^\w/. -]", re.ASCII), 120
+_LONGEST_PARAMETER = 6000
+_PARENT_TAG = "mlflow.parentRunId"
+_RUN_TAG = "jaxmetrics.run"  # tells runs apart whose names are the same
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
 
 class Mlflow:
-    """Logs curves and images to MLflow, and texts, series and histograms as artifacts.
+    """Logs curves, images and parameters to MLflow, and any other result as an artifact.
 
-    Each seed or named run gets an MLflow run of its own, nested under `run` if there is one.
+    Each run gets an MLflow run of its own. Those are nested under `run` if there is one, and a
+    later writer with the same `run` continues them.
+
+    >>> writer = jm.writers.Mlflow(experiment="cartpole", tracking_uri="sqlite:///mlflow.db")
+    >>> reporter = jm.Reporter([writer])  # the first record starts the run
+    >>> reporter.close()
 
     Args:
         run: A run, or the id of one, to log to. The writer never ends it. If neither `experiment`
@@ -34,6 +47,7 @@ class Mlflow:
             need be. By default that of `run`, or else the one that MLflow is set to.
         name: The name of the runs that the writer starts. Those are ended by `close`.
         tracking_uri: The server or store. By default the one that MLflow is set to.
+        fps: The frames per second of videos, at most 50.
     """
 
     def __init__(
@@ -43,7 +57,9 @@ class Mlflow:
         experiment: str | None = None,
         name: str | None = None,
         tracking_uri: str | None = None,
+        fps: float = 20,
     ) -> None:
+        self._fps = checked_fps(fps)
         self._mlflow = _require("mlflow")
         self._pillow = _require("PIL.Image")
         self._tracking_uri = tracking_uri or self._mlflow.get_tracking_uri()
@@ -54,16 +70,16 @@ class Mlflow:
         self._given = self._client.get_run(run) if isinstance(run, str) else run
         self._experiment = experiment
         self._name = name
-        self._run_ids: dict[int | str | None, str] = {}
-        if self._given is not None:
-            self._run_ids[None] = self._given.info.run_id
+        self._run_ids: dict[RunId, str] = {}
+        self._outcome: Outcome = "finished"
         self._started = contextlib.ExitStack()
 
     def write(self, record: Record) -> None:
         """Logs the record to its run."""
-        if record.run not in self._run_ids:
-            self._run_ids[record.run] = self._start(record.run)
-        run_id, step, millis = self._run_ids[record.run], int(record.step), int(record.time * 1000)
+        run = run_id(record.run, record.run_config)
+        if is_first := run not in self._run_ids:
+            self._run_ids[run] = self._open(run)
+        mlflow_id, step, millis = self._run_ids[run], int(record.step), int(record.time * 1000)
         metrics, others = [], []
         for result in results_of(record):
             if result.kind in ("scalar", "array"):
@@ -74,9 +90,15 @@ class Mlflow:
             else:
                 others.append(result)
         # Curves go first, in case the artifact store fails. The client cuts batches to size.
-        self._client.log_batch(run_id, metrics=metrics, synchronous=True)
+        self._client.log_batch(mlflow_id, metrics=metrics, synchronous=True)
+        if is_first and record.config:
+            self._log_parameters(mlflow_id, record)
         for result in others:
-            self._log_artifacts(run_id, result, step, millis)
+            self._log_artifacts(mlflow_id, result, step, millis)
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        """Chooses how `close` ends the runs: as FINISHED, FAILED or KILLED."""
+        self._outcome = outcome
 
     def close(self) -> None:
         """Ends the runs that this writer started."""
@@ -87,36 +109,87 @@ class Mlflow:
         # Connecting creates a local store, which a process that never writes must not do.
         return self._mlflow.MlflowClient(self._tracking_uri)
 
-    def _log_artifacts(self, run_id: str, result: Result, step: int, millis: int) -> None:
-        key, kind, value, edges = result
+    @functools.cached_property
+    def _children(self) -> list[Any]:
+        """The runs that earlier writers nested under the given one, newest first."""
+        if self._given is None:
+            return []
+        search = functools.partial(
+            self._client.search_runs,
+            [self._experiment_id()],
+            f"tags.`{_PARENT_TAG}` = '{self._given.info.run_id}'",
+        )
+        pages = [search()]
+        while pages[-1].token:
+            pages.append(search(page_token=pages[-1].token))
+        return [child for page in pages for child in page]
+
+    def _log_parameters(self, mlflow_id: str, record: Record) -> None:
+        """A parameter cannot change, so another value goes beside it as `<name>.changed_1`."""
+        stored = self._client.get_run(mlflow_id).data.params
+        new, changes = [], []
+        for key, value in configs.dashboard_config(record).items():
+            name, text, old = _name(key, *_METRIC_RULE), str(value)[:_LONGEST_PARAMETER], None
+            for number in range(1, len(stored) + 1):
+                if name not in stored:
+                    break
+                old, name = stored[name], _name(f"{key}.changed_{number}", *_METRIC_RULE)
+            if old is None or not configs.is_same(_parsed(old), _parsed(text)):
+                new.append(self._mlflow.entities.Param(name, text))
+                changes += [] if old is None else [f"{key} was {old} and is {text}"]
+        self._client.log_batch(mlflow_id, params=new, synchronous=True)
+        if changes:
+            kept_in = "its parameters, the new values as <name>.changed_1 and so on"
+            configs.warn_of_changes(f"MLflow run {mlflow_id}", ", ".join(changes), kept_in)
+
+    def _log_artifacts(self, mlflow_id: str, result: Result, step: int, millis: int) -> None:
+        key, kind, value, edges, _ = result
         path = f"{_name(key, *_ARTIFACT_RULE)}/{step}"
         if kind == "text":
             for _, text in charts(result):
-                self._client.log_text(run_id, text, f"texts/{path}.txt")
+                self._client.log_text(mlflow_id, text, f"texts/{path}.txt")
         elif kind == "histogram":
             text = dumps({"counts": to_json(value), "edges": to_json(edges)})
-            self._client.log_text(run_id, text, f"histograms/{path}.json")
+            self._client.log_text(mlflow_id, text, f"histograms/{path}.json")
         else:
             shown = dict(charts(result))
             pictures = {name: chart for name, chart in shown.items() if isinstance(chart, Picture)}
             for name, picture in pictures.items():
                 self._client.log_image(
-                    run_id,
+                    mlflow_id,
                     self._pillow.fromarray(picture.pixels),
                     key=_name(name, *_ARTIFACT_RULE),
                     step=step,
                     timestamp=millis,
                     synchronous=True,
                 )
-            if len(pictures) < len(shown):
-                self._client.log_text(run_id, dumps(to_json(value)), f"series/{path}.json")
+            if isinstance(video := shown.get(key), Video):
+                with tempfile.TemporaryDirectory() as folder:
+                    file = Path(folder, f"{step}.gif")
+                    file.write_bytes(video.gif(self._fps))
+                    self._client.log_artifact(mlflow_id, file, f"videos/{posixpath.dirname(path)}")
+            elif len(pictures) < len(shown):
+                self._client.log_text(mlflow_id, dumps(to_json(value)), f"series/{path}.json")
 
-    def _start(self, run: int | str | None) -> str:
-        name = join(self._name or "", "" if run is None else run_name(run))
-        tags = {} if self._given is None else {"mlflow.parentRunId": self._given.info.run_id}
-        started = self._client.create_run(self._experiment_id(), run_name=name or None, tags=tags)
-        self._started.callback(self._client.set_terminated, started.info.run_id)
-        return started.info.run_id
+    def _open(self, run: RunId) -> str:
+        if run == (None, ()) and self._given is not None:
+            return self._given.info.run_id
+        name, mark = join(self._name or "", run_name(run)), run_digest(run)
+        for child in self._children:
+            if child.info.run_name == name and child.data.tags.get(_RUN_TAG, mark) == mark:
+                mlflow_id = child.info.run_id
+                self._client.update_run(mlflow_id, status="RUNNING")
+                break
+        else:
+            tags = {_RUN_TAG: mark}
+            if self._given is not None:
+                tags[_PARENT_TAG] = self._given.info.run_id
+            new = self._client.create_run(self._experiment_id(), run_name=name or None, tags=tags)
+            mlflow_id = new.info.run_id
+        self._started.callback(
+            lambda: self._client.set_terminated(mlflow_id, _STATUS[self._outcome])
+        )
+        return mlflow_id
 
     def _experiment_id(self) -> str:
         if self._experiment is None and self._given is not None:
@@ -138,6 +211,13 @@ def _name(key: str, unsafe: re.Pattern[str], longest: int) -> str:
     likeness = unsafe.sub("_", key if is_plain_path else key.replace(".", "_"))
     suffix = f"-{digest(key)}"
     return likeness.encode()[: longest - len(suffix)].decode(errors="ignore") + suffix
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return text
 
 
 def _require(module: str) -> Any:

@@ -6,7 +6,7 @@ earlier one is a leftover, and a crash at any point leaves the log whole.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxmetrics.writers import storage
 from jaxmetrics.writers.storage import Location
@@ -45,7 +45,7 @@ def join_parts(log: Location, later: Sequence[Location]) -> bytes:
     first, *others = storage.read_files([log, *later])
     chunks, size = [first], len(first)
     for file, data in zip(later, others, strict=True):
-        start = int(file.name[-_DIGITS:])
+        start = _start(file)
         if start > size:
             raise FileNotFoundError(
                 f"{part(log, size)} is missing, so the log breaks off before {file.name}. Restore "
@@ -55,3 +55,24 @@ def join_parts(log: Location, later: Sequence[Location]) -> bytes:
             chunks.append(data)
             size += len(data)
     return b"".join(chunks)
+
+
+def replace_log(log: Location, text: bytes, later: Collection[Location]) -> None:
+    """Leaves a log in one piece, with a new text."""
+    if any(_start(file) >= len(text) for file in later):
+        # After a crash, such a part could pass for the sequel of the shorter text.
+        later = later_parts(log)
+        storage.replace(log, [join_parts(log, later)])
+        _delete(later)
+        later = ()
+    storage.replace(log, [text])
+    _delete(later)
+
+
+def _start(file: Location) -> int:
+    return int(file.name[-_DIGITS:])
+
+
+def _delete(files: Collection[Location]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)

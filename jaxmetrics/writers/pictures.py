@@ -10,6 +10,7 @@ _RAMP = np.array([[45, 35, 125], [35, 120, 160], [70, 190, 120], [250, 235, 60]]
 _NO_DATA = (128, 128, 128)
 _NEVER_VISITED = (0, 0, 0)
 _SMALLEST_SIDE = 256  # viewers blur a picture that they have to enlarge
+_THINNEST_SIDE = 32
 
 
 class Picture(NamedTuple):
@@ -51,7 +52,9 @@ def _heatmap(grid: np.ndarray) -> Picture:
         colours[grid == 0] = _NEVER_VISITED
     pixels = _tile(np.rint(colours).astype(np.uint8))
     zoom = math.ceil(_SMALLEST_SIDE / max(pixels.shape[:2]))
-    return Picture(pixels.repeat(zoom, axis=0).repeat(zoom, axis=1), f"{low:.6g} to {high:.6g}")
+    # A single long row would be a line too thin to see.
+    down, across = (max(zoom, math.ceil(_THINNEST_SIDE / side)) for side in pixels.shape[:2])
+    return Picture(pixels.repeat(down, axis=0).repeat(across, axis=1), f"{low:.6g} to {high:.6g}")
 
 
 def _finite_range(array: np.ndarray) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,23 +19,30 @@ class Result(NamedTuple):
 
     The value of a scalar is a Python number, and that of a text is a string or a list of them.
     A series of pictures, or of items that differ in shape, is a list of arrays. Every other value
-    is an array of bools, integers or float64. A histogram always has its edges.
+    is an array of bools, integers or float64. A histogram always has its edges, and a confusion
+    matrix may have labels. Keys and texts can be encoded as UTF-8.
     """
 
     key: str
     kind: Kind | Literal["text"]
     value: Any
     edges: tuple[float, ...] = ()
+    labels: tuple[str, ...] = ()
 
 
 def results_of(record: Record) -> Iterator[Result]:
     """The results of a record, without those that hold no data."""
     for key, value in record.flat().items():
         kind = record.kinds[key]
+        found: Iterable[Result] = ()
         if kind == "histogram" and (array := _as_array(value)) is not None:
-            yield from _histogram(record, key, array)
+            found = _histogram(record, key, array)
         elif (result := _result(key, kind, value)) and _has_data(result.value):
-            yield result
+            if key in record.labels:
+                result = result._replace(labels=tuple(map(encodable, record.labels[key])))
+            found = [result]
+        for result in found:
+            yield result if key.isascii() else result._replace(key=encodable(result.key))
 
 
 def elements(key: str, array: np.ndarray) -> Iterator[tuple[str, Any]]:
@@ -48,6 +55,11 @@ def elements(key: str, array: np.ndarray) -> Iterator[tuple[str, Any]]:
 def indexed(key: str, index: tuple[int, ...]) -> str:
     """The key of one part of an array."""
     return join(key, *map(str, index))
+
+
+def encodable(text: str) -> str:
+    """Spells out lone surrogates, as in an undecodable file name, on which UTF-8 fails."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def is_selected(key: str, selection: str) -> bool:
@@ -130,9 +142,7 @@ def _as_array(value: Any) -> np.ndarray | None:
 
 
 def _as_text(value: Any) -> str:
-    text = value if isinstance(value, str) else repr(value)
-    # A lone surrogate, as in an undecodable file name, would make UTF-8 writers fail.
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(value if isinstance(value, str) else repr(value))
 
 
 def _has_data(value: Any) -> bool:

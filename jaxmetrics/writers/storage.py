@@ -6,6 +6,7 @@ import io
 import os
 import re
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -125,13 +126,15 @@ def read_files(files: Sequence[Location]) -> list[bytes]:
     return contents
 
 
-def replace(file: Location, chunks: Iterable[bytes]) -> None:
+def replace(file: Location, chunks: Iterable[bytes], *, tidy: bool = True) -> None:
     """Swaps in new contents at once, so that a reader or a crash finds the old or the new.
 
-    Missing folders are made. Of several callers at one time, the last to finish wins.
+    Missing folders are made. Of several callers at one time, one wins. With `tidy`, the folder is
+    searched for drafts of this file that a crash left, which are deleted.
     """
     # The name must not look like an event file, or TensorBoard would read it.
-    draft_name = f".draft-{uuid.uuid4().hex}"
+    prefix = f".draft-{zlib.crc32(os.fsencode(file.name)):08x}-"
+    draft_name = prefix + uuid.uuid4().hex
     if isinstance(file, Url):
         system, path = file.connect()
         if system.async_impl:  # an object store, where an upload is all or nothing
@@ -150,7 +153,15 @@ def replace(file: Location, chunks: Iterable[bytes]) -> None:
                 stream.writelines(chunks)
                 stream.flush()
                 os.fsync(stream.fileno())
-            draft.replace(file)
+            others = list(file.parent.glob(f"{prefix}*")) if tidy else []
+            try:
+                draft.replace(file)
+            except FileNotFoundError:
+                if file.exists():  # a caller at the same time has won, and deleted this draft
+                    return
+                raise
+            for other in others:
+                other.unlink(missing_ok=True)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -1,78 +1,126 @@
 """The TensorBoard writer, which needs the `tensorboard` package but not TensorFlow."""
 
+import functools
 import io
+import json
 import os
+import re
 import struct
 import textwrap
 import time
+import warnings
+import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.writers import files
+from jaxmetrics.core.record import Record, run_id
+from jaxmetrics.writers import resuming, storage
 from jaxmetrics.writers.charts import Bars, Chart, charts
-from jaxmetrics.writers.folders import output_folder, run_folder
+from jaxmetrics.writers.configs import dashboard_config
+from jaxmetrics.writers.folder_writer import FolderWriter
+from jaxmetrics.writers.folders import digest, run_name
+from jaxmetrics.writers.log_files import Log, open_log
+from jaxmetrics.writers.outages import patiently
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
 from jaxmetrics.writers.results import results_of
+from jaxmetrics.writers.storage import Location
+from jaxmetrics.writers.videos import Video, checked_fps
 
-_SUFFIX = ".jaxmetrics"  # marks the event files that `resume_step` may change
+# The event files that `resume_step` may change. In a bucket, each part is one.
+_OUR_FILE = re.compile(r"events\.out\.tfevents\..*\.jaxmetrics(\.[0-9]+)?")
 _FRAME_HEAD = struct.Struct("<QI")  # the event's size, and a checksum
 _FRAME_TAIL_SIZE = 4
 
 
-class TensorBoard:
-    """Writes event files with curves, histograms, images and texts.
+class TensorBoard(FolderWriter):
+    """Writes event files with curves, histograms, images, videos, texts and hparams.
+
+    >>> with jm.Reporter([jm.writers.TensorBoard("runs/tensorboard")]) as reporter:
+    ...     reporter.write({"loss": 0.5, "rollout": np.zeros((8, 32, 32, 3), np.uint8)}, 10)
 
     Args:
-        folder: Where the files go. Each seed or named run gets a subfolder.
+        folder: Where the files go, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
             new record, its events past this step move to files that TensorBoard does not read.
+        upload_seconds: For a URL, how long a record waits before its upload starts.
+        fps: The frames per second of videos, at most 50.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, resume_step: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        resume_step: int | None = None,
+        upload_seconds: float = 15,
+        fps: float = 20,
+    ) -> None:
         self._protos = _require("tensorboard.compat.proto.event_pb2")
         self._framing = _require("tensorboard.summary.writer.record_writer")
         self._pillow = _require("PIL.Image")
-        self._resume_step = files.check_resume_step(resume_step)
-        self._folder = output_folder(folder)
-        self._paths: dict[int | str | None, Path] = {}
+        super().__init__(folder, resume_step=resume_step, upload_seconds=upload_seconds)
+        self._fps = checked_fps(fps)
+        self._last_steps = weakref.WeakKeyDictionary[Log, dict[str, int]]()
+        self._has_warned = False
 
-    def write(self, record: Record) -> None:
-        """Appends the record to its run's event file."""
-        if record.run not in self._paths:
-            self._paths[record.run] = self._open(run_folder(self._folder, record.run))
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+        # TensorBoard's own restart event will not do. The default loader ignores it, and the
+        # Python loaders purge by each event's step, which is wrong for curves on another scale.
+        if resume_step is not None:
+            for file in patiently(folder, lambda: storage.list_files(folder)):
+                if _OUR_FILE.fullmatch(file.name):
+                    patiently(folder, functools.partial(self._supersede, file, resume_step))
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}.jaxmetrics"
+        # Parts are never joined: a running TensorBoard would lose its place.
+        log = open_log(folder / name, self._upload_seconds, joins=False)
+        events = [self._protos.Event(wall_time=seconds, file_version="brain.Event:2")]
+        log.append(self._framed(events))
+        return log
+
+    def _append(self, log: Log, record: Record) -> None:
+        events = []
+        if log not in self._last_steps and record.config:
+            events.append(self._protos.Event(wall_time=record.time, summary=_hparams(record)))
+        last_steps = self._last_steps.setdefault(log, {})
         event = self._protos.Event(step=int(record.step), wall_time=record.time)
         for result in results_of(record):
             for tag, chart in charts(result):
                 event.summary.value.add(tag=tag, **self._fields(chart))
-        if not event.HasField("summary"):
-            return
-        events = [event]
-        if record.origin_step is not None:
-            # An event has no field for this, but readers pass over one that holds only a step.
-            events.insert(0, self._protos.Event(step=record.origin_step, wall_time=record.time))
-        self._append(self._paths[record.run], events)
+        if event.HasField("summary"):
+            if record.origin_step is not None:
+                # An event has no field for this, but readers pass over one with only a step.
+                events.append(self._protos.Event(step=record.origin_step, wall_time=record.time))
+            events.append(event)
+        log.append(self._framed(events))
+        for value in event.summary.value:
+            last_step, last_steps[value.tag] = last_steps.get(value.tag, event.step), event.step
+            if event.step < last_step and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{value.tag!r} goes back from step {last_step} to {event.step}. The event "
+                    "file has every point, but TensorBoard hides those that were gone back over, "
+                    "unless it is started with --load_fast=false.",
+                    stacklevel=1,
+                )
 
-    def close(self) -> None:
-        """Does nothing, since no file stays open between records."""
-
-    def _append(self, path: Path, events: list[Any]) -> None:
+    def _framed(self, events: list[Any]) -> bytes:
         # `EventFileWriter` only adds a thread to this, which can swallow a full disk's error.
         data = io.BytesIO()
         for event in events:
             self._framing.RecordWriter(data).write(event.SerializeToString())
-        files.append(path, data.getvalue())
+        return data.getvalue()
 
     def _fields(self, chart: Chart) -> dict[str, Any]:
         if isinstance(chart, Picture):
             png = io.BytesIO()
             self._pillow.fromarray(chart.pixels).save(png, format="png")
-            image = dict(zip(("height", "width", "colorspace"), chart.pixels.shape, strict=True))
-            return {"image": image | {"encoded_image_string": png.getvalue()}}
+            return _image(chart.pixels.shape, png.getvalue())
+        if isinstance(chart, Video):
+            return _image((*chart.frames.shape[1:3], 3), chart.gif(self._fps))
         if isinstance(chart, Bars):
             return {"histo": _histogram(chart)}
         if isinstance(chart, str):
@@ -84,32 +132,40 @@ class TensorBoard:
             }
         return {"simple_value": float(chart)}
 
-    def _open(self, folder: Path) -> Path:
-        # TensorBoard's own restart event will not do. The default loader ignores it, and the
-        # Python loaders purge by each event's step, which is wrong for curves on another scale.
-        if self._resume_step is not None:
-            for path in sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}")):
-                aside = path.with_name(path.name.replace("tfevents", "superseded"))
-                files.supersede(path, self._rows, self._resume_step, aside)
-        # TensorBoard reads a folder's files in the order of their names.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}{_SUFFIX}"
-        self._append(path, [self._protos.Event(wall_time=seconds, file_version="brain.Event:2")])
-        return path
+    def _supersede(self, file: Location, resume_step: int) -> None:
+        aside = file.with_name(file.name.replace("tfevents", "superseded"))
+        replace = functools.partial(storage.replace, file)
+        resuming.supersede(lambda: self._events(file), replace, resume_step, aside)
 
-    def _rows(self, path: Path) -> Iterator[files.Piece]:
+    def _events(self, path: Location) -> Iterator[resuming.Piece]:
         origin_step = None
         with path.open("rb") as file:
             while head := file.read(_FRAME_HEAD.size):
                 size = _FRAME_HEAD.unpack(head)[0] if len(head) == _FRAME_HEAD.size else 0
                 body = file.read(size + _FRAME_TAIL_SIZE)
                 if len(body) < size + _FRAME_TAIL_SIZE:
-                    yield files.Piece(head + body, files.TORN)
+                    yield resuming.Piece(head + body, resuming.TORN)
                     return
                 event = self._protos.Event.FromString(body[:size])
                 step = event.step if origin_step is None else origin_step
-                yield files.Piece(head + body, files.KEEP if event.file_version else step)
+                yield resuming.Piece(head + body, resuming.KEEP if event.file_version else step)
                 origin_step = None if event.WhichOneof("what") else event.step
+
+
+def _hparams(record: Record) -> Any:
+    values = {
+        name: value if isinstance(value, int | float | str) else json.dumps(value)
+        for name, value in dashboard_config(record).items()
+    }
+    # TensorBoard pools the runs of one trial, so other values must make another.
+    name = run_name(run_id(record.run, record.run_config))
+    trial = f"{name} {digest(repr(sorted(values.items())))}".strip()
+    return _require("tensorboard.plugins.hparams.summary_v2").hparams_pb(values, trial)
+
+
+def _image(shape: tuple[int, ...], data: bytes) -> dict[str, Any]:
+    image = dict(zip(("height", "width", "colorspace"), shape, strict=True))
+    return {"image": image | {"encoded_image_string": data}}
 
 
 def _histogram(bins: Bars) -> dict[str, Any]:

@@ -1,22 +1,26 @@
 """The Weights & Biases writer."""
 
+import atexit
 import contextlib
 import inspect
+import io
 import math
-import os
 import re
-import uuid
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import Record
+from jaxmetrics.core.record import Outcome, Record, RunId, run_id
+from jaxmetrics.writers import configs
 from jaxmetrics.writers.charts import Bars, Chart, charts
-from jaxmetrics.writers.folders import digest, run_name
+from jaxmetrics.writers.console_text import printable
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
 from jaxmetrics.writers.results import results_of
+from jaxmetrics.writers.videos import Video, checked_fps
+from jaxmetrics.writers.wandb_runs import RunStarter
 
 # W&B drops a row whose own step is earlier than the last, so steps are logged as metrics.
 _STEP = "step"
@@ -24,21 +28,28 @@ _OTHER_STEP = "vs_step"
 _RESERVED = re.compile(rf"({_STEP}|{_OTHER_STEP}|_step|_runtime|_timestamp|_wandb)_*")
 # `define_metric` takes a star for a pattern. A percent sign is escaped only where it must be.
 _STAR = re.compile(r"\*|%(?=2A|25)")
+_EARLIER_VALUES = "earlier_values"
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # as W&B's own exit hook has them
 
 
 class Wandb:
-    """Logs curves, histograms, images and texts to Weights & Biases.
+    """Logs curves, histograms, images, videos, texts and configs to Weights & Biases.
 
-    Each seed or named run gets a W&B run of its own, and these share a group.
+    Each run gets a W&B run of its own, and these share a group.
+
+    >>> reporter = jm.Reporter([jm.writers.Wandb(project="cartpole", mode="offline")])
+    >>> reporter.close()  # the first record would have started the run
 
     Args:
         run: A run from `wandb.init` to log to. The writer never finishes it. With no arguments at
             all, the active run is used if there is one.
+        fps: The frames per second of videos, at most 50.
         **options: Passed to `wandb.init` for each run that the writer starts, such as `project`,
             `name` and `config`. Those runs are finished by `close`.
     """
 
-    def __init__(self, *, run: Any = None, **options: Any) -> None:
+    def __init__(self, *, run: Any = None, fps: float = 20, **options: Any) -> None:
+        self._fps = checked_fps(fps)
         self._wandb = _require("wandb")
         self._pillow = _require("PIL.Image")
         if run is not None and not hasattr(run, "define_metric"):
@@ -50,8 +61,9 @@ class Wandb:
         inspect.signature(self._wandb.init).bind(**options)
         self._given = run
         self._options = options
-        self._group = options.get("name") or uuid.uuid4().hex[:8]
-        self._runs: dict[int | str | None, tuple[Any, set[str]]] = {}
+        self._starter = RunStarter(self._wandb, options)
+        self._outcome: Outcome = "finished"
+        self._runs: dict[RunId, tuple[Any, set[str]]] = {}
         self._started = contextlib.ExitStack()
 
     def write(self, record: Record) -> None:
@@ -63,9 +75,9 @@ class Wandb:
         }
         if not row:
             return
-        if record.run not in self._runs:
-            self._runs[record.run] = self._open(record.run), set()
-        run, defined = self._runs[record.run]
+        if (known_as := run_id(record.run, record.run_config)) not in self._runs:
+            self._runs[known_as] = self._open(known_as, record), set()
+        run, defined = self._runs[known_as]
         axis = _STEP if record.origin_step is None else _OTHER_STEP
         if axis not in defined:
             run.define_metric(axis, hidden=True)
@@ -77,52 +89,73 @@ class Wandb:
                 defined.add(name)
         run.log(row | {axis: int(record.step)})
 
+    def set_outcome(self, outcome: Outcome) -> None:
+        """Chooses the exit code with which `close` finishes the runs: 0, 1 or 255."""
+        self._outcome = outcome
+
     def close(self) -> None:
         """Finishes the runs that this writer started."""
+        atexit.unregister(self._before_teardown)
         self._runs.clear()
         self._started.close()
 
-    def _open(self, name: int | str | None) -> Any:
+    def _before_teardown(self) -> None:
+        """W&B's exit hook is next. It finishes all runs, but misses a crash before their start."""
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if error is None:
+            self._started.pop_all()
+        else:
+            self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
+            self._started.close()
+
+    def _open(self, known_as: RunId, first: Record) -> Any:
         given = self._given or (None if self._options else self._wandb.run)
-        if name is None and given is not None:
-            return given
-        options = ({} if given is None else _sibling_options(given)) | self._options
-        if name is not None:
-            options["name"] = join(options.get("name") or "", run_name(name))
-            options.setdefault("group", os.environ.get("WANDB_RUN_GROUP") or self._group)
-            # A fixed id would make all seeds one run.
-            if shared_id := options.get("id") or os.environ.get("WANDB_RUN_ID"):
-                options["id"] = f"{shared_id}-{digest(repr(name))}"
-        run = self._wandb.init(**options | {"reinit": "create_new"})
-        self._started.callback(run.finish)
+        if known_as == (None, ()) and given is not None:
+            run = given
+            warnings.warn(
+                "The Wandb writer shares your run, and each record advances W&B's own step. W&B "
+                "drops a row of yours if its step= lies behind that, so log it as "
+                "run.log({..., 'step': step}), or give the writer a run of its own with name=.",
+                stacklevel=1,
+            )
+        else:
+            run = self._starter.start(known_as, given)
+            self._started.callback(
+                lambda: self._starter.finish(run, _EXIT_CODES[self._outcome], given)
+            )
+            atexit.register(self._before_teardown)
+        if first.config:
+            _update_config(run, configs.dashboard_config(first), run is given or run.resumed)
         return run
 
     def _value(self, chart: Chart) -> Any:
         if isinstance(chart, Picture):
             return self._wandb.Image(self._pillow.fromarray(chart.pixels), caption=chart.caption)
+        if isinstance(chart, Video):
+            return self._wandb.Video(io.BytesIO(chart.gif(self._fps)), format="gif")
         if isinstance(chart, Bars):
             bins = _coarsened(chart, self._wandb.Histogram.MAX_LENGTH)
             return self._wandb.Histogram(np_histogram=bins)
         return chart
 
 
-def _sibling_options(run: Any) -> dict[str, Any]:
-    """What puts a new run beside the user's, and keeps it offline if that one is."""
-    return {
-        "project": run.project or None,
-        "entity": run.entity or None,
-        "name": run.name,
-        "group": run.group or run.name or run.id,
-        "config": dict(run.config),
-        "mode": run.settings.mode,
-        "dir": run.settings.root_dir,
+def _update_config(run: Any, config: dict[str, Any], has_history: bool) -> None:
+    changed = {
+        name: run.config[name]
+        for name, value in config.items()
+        if has_history and name in run.config and not configs.is_same(run.config[name], value)
     }
+    earlier = [*run.config.get(_EARLIER_VALUES, []), changed]
+    run.config.update(config | ({_EARLIER_VALUES: earlier} if changed else {}), True)
+    if changed:
+        changes = configs.differences(changed, {name: config[name] for name in changed})
+        configs.warn_of_changes(f"W&B run {run.id}", changes, f"its config's {_EARLIER_VALUES}")
 
 
 def _name(key: str) -> str:
     if _RESERVED.fullmatch(key):
         return f"{key}_"
-    return _STAR.sub(lambda match: f"%{ord(match[0]):02X}", key)
+    return _STAR.sub(lambda match: f"%{ord(match[0]):02X}", printable(key))
 
 
 def _coarsened(bins: Bars, most: int) -> Bars:

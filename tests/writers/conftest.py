@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.writers.bucket import bucket  # noqa: F401
+
 # Set on import, since the packages read some of these on theirs.
 os.environ.update(
     WANDB_MODE="offline",
@@ -16,7 +18,6 @@ os.environ.update(
     WANDB_X_DISABLE_META="true",
     WANDB_X_DISABLE_MACHINE_INFO="true",
     MLFLOW_DISABLE_TELEMETRY="true",
-    MLFLOW_ALLOW_FILE_STORE="true",
     DO_NOT_TRACK="true",
 )
 

@@ -1,5 +1,6 @@
 """Records that several writers' tests share."""
 
+import io
 import math
 
 import numpy as np
@@ -8,6 +9,16 @@ from jaxmetrics.core.record import Record
 
 NAN, INF = math.nan, math.inf
 NAMES = ["lag(ms)", "lag[ms]", "speed@max", "größe", "lag_ms_", "a*b", "step", "=1+1", "../up"]
+VIDEO = np.random.default_rng(0).integers(4, size=(20, 32, 32, 3), dtype=np.uint8) * 85
+
+
+def frames_of(gif):
+    """A GIF's frames, and the milliseconds of the first."""
+    from PIL import Image, ImageSequence
+
+    image = Image.open(io.BytesIO(gif))
+    milliseconds = image.info["duration"]
+    return np.array([frame.convert("RGB") for frame in ImageSequence.Iterator(image)]), milliseconds
 
 
 def every_kind(step=10):

@@ -2,8 +2,11 @@
 
 import collections
 import csv
+import functools
 import json
+import shutil
 import struct
+import tempfile
 
 from jaxmetrics.analysis.runs import read_run
 
@@ -51,10 +54,26 @@ def tensorboard_curves(folder):
     }
 
 
+@functools.cache
+def _empty_mlflow_store():
+    import mlflow
+
+    folder = tempfile.TemporaryDirectory()
+    mlflow.MlflowClient(f"sqlite:///{folder.name}/mlflow.db").search_experiments()
+    return folder
+
+
+def mlflow_uri(folder):
+    """A store of MLflow's default kind. It is copied, since making the tables takes seconds."""
+    if not (folder / "mlflow.db").exists():
+        shutil.copytree(_empty_mlflow_store().name, folder, dirs_exist_ok=True)
+    return f"sqlite:///{folder}/mlflow.db"
+
+
 def mlflow_client(folder):
     import mlflow
 
-    return mlflow.MlflowClient(folder.as_uri())
+    return mlflow.MlflowClient(mlflow_uri(folder))
 
 
 def mlflow_runs(folder):
@@ -85,6 +104,10 @@ class WandbRun:
             records[kind].append(getattr(record, kind))
         self.files = path.parent / "files"
         self.info = records["run"][0]
+        updates = [self.info.config, *records["config"]]
+        self.config = {
+            item.key: json.loads(item.value_json) for each in updates for item in each.update
+        }
         self.exits = records["exit"]
         self.axes = {metric.name: metric.step_metric for metric in records["metric"]}
         self.rows = [_wandb_row(history) for history in records["history"]]

@@ -107,3 +107,41 @@ def test_every_cell_of_any_grid_is_drawn(shape):
     pixels = shown(counts, "image")["k"].pixels.reshape(-1, 3)
     colours = {tuple(colour) for colour in pixels.tolist()} - {(255, 255, 255)}
     assert len(colours) == counts.size
+
+
+def test_user_chooses_curves_one_line_plot_or_an_image():
+    values = np.linspace(0, 1, 2048)
+    assert len(shown(values, "array")) == 2048
+    assert shown(values, "image")["k"].pixels.shape == (32, 2048, 3)
+    pixels = shown(values, "line")["k"].pixels.astype(int)
+    rows, columns = np.nonzero(pixels[..., 2] - pixels[..., 0] > 60)  # the blue line
+    assert np.corrcoef(rows, columns)[0, 1] < -0.99
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The matplotlib figures that become pictures."""
+    from jaxmetrics.writers import figures
+
+    drawn, picture = [], figures._picture
+    monkeypatch.setattr(figures, "_picture", lambda figure: drawn.append(figure) or picture(figure))
+    return drawn
+
+
+def test_line_plot_has_a_line_for_each_row(figures):
+    values = np.array([[1, NAN, 3], [4, 5, INF]])
+    shown(values, "line")
+    np.testing.assert_array_equal([line.get_ydata() for line in figures[0].axes[0].lines], values)
+
+
+def test_confusion_matrix_has_names_counts_and_a_scale(figures):
+    counts, names = np.array([[5, 1], [0, 12_000]]), ("$cat^$", "dog\n\udc80")
+    record = Record(0, {"k": counts}, kinds={"k": "confusion"}, labels={"k": names})
+    (result,) = results_of(record)
+    assert list(dict(charts(result))) == ["k"]
+    axes = figures[0].axes[0]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["$cat^$", r"dog\n\udc80"]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("predicted", "true")
+    cells = {text.get_position(): text.get_text() for text in axes.texts}
+    assert cells == {(0, 0): "5", (1, 0): "1", (0, 1): "0", (1, 1): "12,000"}
+    assert axes.images[0].colorbar.ax.get_ylim() == (0, 12_000)

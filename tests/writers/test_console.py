@@ -46,7 +46,8 @@ def test_plain_lines_for_every_kind():
         "step 10 (25%)  loss=0.1  episode/count=9,007,199,254,740,993  solved=True  peak=-inf  "
         "größe=1.5  note='Infinity'  per_agent=[1 - 3]  recent=[- 4 5]  sizes=histogram of 6  "
         "visits=image 2x3",
-        "step 10 (25%)  warning: skipped non-finite or out-of-range values: loss (2)",
+        "step 10 (25%)  warning: skipped non-finite or out-of-range values: loss (2) "
+        "first at step 10",
     ]
 
 
@@ -91,7 +92,8 @@ def test_table_with_progress_warnings_and_old_values():
     ]
     assert on_screen(records, total=1000) == [
         "step 300 of 1,000 30% 0:01:10 left",
-        "warning: skipped non-finite or out-of-range values so far: loss (3)",
+        "warning: skipped non-finite or out-of-range values so far: loss (3) first at",
+        "step 100",
         "key value",
         "loss 1",
         "return (step 100) 7",
@@ -128,3 +130,46 @@ def test_dumb_terminal_gets_plain_lines(monkeypatch):
 def test_bad_total(total):
     with pytest.raises(ValueError, match="total must be"):
         Console(total=total)
+
+
+def test_warning_names_the_first_step_of_each_key_and_the_earliest_key_first():
+    records = [
+        Record(10, {"_nonfinite": {"loss": 0, "grad": 1}}, run=1),
+        Record(20, {"_nonfinite": {"loss": 5, "grad": 1}}, run=1),
+        Record(20, {"_nonfinite": {"grad": 1}}, run=0),
+    ]
+    assert [line.partition("values: ")[2] for line in piped(records)] == [
+        "grad (1) first at step 10",
+        "grad (1) first at step 10, loss (5) first at step 20",
+        "grad (1) first at step 20",
+    ]
+    told = "grad (3) first at step 10 of seed_1, loss (5) first at step 20 of seed_1"
+    assert told in " ".join(on_screen(records))
+
+
+def test_throttle_shows_each_runs_last_record_and_loses_no_key_or_count():
+    def results(step):
+        skipped = {"_nonfinite/loss": 1} if step >= 1500 else {}
+        return {"loss": step} | ({"score": 8} if step == 7 else {}) | skipped
+
+    records = [Record(step, results(step), time=step / 100) for step in range(2000)]
+    warning = "warning: skipped non-finite or out-of-range values: loss"
+    assert piped(
+        [*records, Record(1, {"a": 1}, run=0), Record(2, {"a": 2}, run=0)], min_seconds=10
+    ) == [
+        "step 0  loss=0",
+        "step 7  score=8",
+        "step 1,000  loss=1,000",
+        "step 1,500  loss=1,500",
+        f"step 1,500  {warning} (1) first at step 1,500",
+        "seed_0  step 1  a=1",
+        "step 1,999  loss=1,999",
+        f"step 1,999  {warning} (499) first at step 1,500",
+        "seed_0  step 2  a=2",
+    ]
+
+
+def test_lanes_of_a_sweep_are_named_by_their_config():
+    records = [Record(1, {"a": lr}, run="ppo", run_config={"seed": 0, "lr": lr}) for lr in (1, 2)]
+    assert piped(records)[1] == "ppo,lr=2,seed=0  step 1  a=2"
+    assert on_screen(records)[1:] == ["key ppo,lr=1,seed=0 ppo,lr=2,seed=0", "a 1 2"]

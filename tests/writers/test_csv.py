@@ -76,3 +76,20 @@ def test_file_that_cannot_be_continued_is_left_alone(tmp_path, content, message)
     with pytest.raises(ValueError, match=message):
         Csv(tmp_path).write(Record(9, {"b": 1}))
     assert (tmp_path / "metrics.csv").read_bytes() == content
+
+
+def test_two_writers_on_one_folder_keep_values_under_their_keys(tmp_path):
+    train, evaluate = Csv(tmp_path), Csv(tmp_path)
+    train.write(Record(1, {"loss": 2}))
+    evaluate.write(Record(2, {"eval/return": 200}))
+    train.write(Record(3, {"loss": 1, "lr": 0.1}))
+    assert csv_curves(tmp_path) == {
+        "loss": [(1, 2), (3, 1)],
+        "eval/return": [(2, 200)],
+        "lr": [(3, 0.1)],
+    }
+
+
+def test_control_characters_are_spelt_out(tmp_path):
+    write_all(Csv(tmp_path), [Record(1, {"a\0b\udc80": "\x1b[2J"})])
+    assert csv_rows(tmp_path)[0][r"a\x00b\udc80"] == r"\x1b[2J"

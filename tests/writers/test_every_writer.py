@@ -20,8 +20,12 @@ DESTINATIONS = {
     "Csv": (writers.Csv, stored.csv_curves),
     "TensorBoard": (writers.TensorBoard, stored.tensorboard_curves),
     "Wandb": (lambda folder: writers.Wandb(dir=folder), stored.wandb_curves),
-    "Mlflow": (lambda folder: writers.Mlflow(tracking_uri=folder.as_uri()), stored.mlflow_curves),
+    "Mlflow": (
+        lambda folder: writers.Mlflow(tracking_uri=stored.mlflow_uri(folder)),
+        stored.mlflow_curves,
+    ),
 }
+UNPRINTABLE = ["a\0b", "a\0c", "a\x1b[2J", "a\udc80", "a\udc81"]
 RECORDS = [
     Record(20, {"loss": 2.0, "score": NAN, "absent": None, "empty": []}),
     Record(10, {"loss": NAN, "score": 8}),
@@ -32,6 +36,8 @@ RECORDS = [
     Record(41, {"raw": [NAN]}, kinds={"raw": "histogram"}),
     Record(50, {"high": INF, "low": -INF, "flag": True, "_dropped": {"recent": 3}}),
     Record(60, {"odd": object(), "odder": [{1}, None, 2j], "beside": 1.5}),
+    Record(70, {"beside": 2.5} | {key: 200 + number for number, key in enumerate(UNPRINTABLE)}),
+    Record(71, {f"p{key}": np.zeros((9, 9, 3), np.uint8) for key in UNPRINTABLE} | {"beside": 3.5}),
     Record(5, {"vs_episodes": {"loss": 0.5}}, origin_step=60),
 ]
 
@@ -73,13 +79,21 @@ def test_non_finite_values_of_a_histogram_are_counted(curves):
     assert curves["_nonfinite/raw"] == [(40, 2), (41, 1)]
 
 
-def test_infinities_bools_and_dropped_counts_arrive(curves):
+def test_infinities_bools_and_dropped_counts_arrive(curves, request):
+    most = sys.float_info.max if "Mlflow" in request.node.name else INF  # SQL has no infinity
     keys = ["high", "low", "flag", "_dropped/recent"]
-    assert [curves[key] for key in keys] == [[(50, INF)], [(50, -INF)], [(50, 1)], [(50, 3)]]
+    assert [curves[key] for key in keys] == [[(50, most)], [(50, -most)], [(50, 1)], [(50, 3)]]
 
 
 def test_unsupported_objects_cost_nothing_else(curves):
-    assert curves["beside"] == [(60, 1.5)]
+    assert curves["beside"][0] == (60, 1.5)
+
+
+def test_keys_with_control_characters_or_lone_surrogates_are_written(curves):
+    assert curves["beside"][1:] == [(70, 2.5), (71, 3.5)]
+    found = {key: points for key, points in curves.items() if points[0][0] == 70}
+    assert sorted(found.values()) == [[(70, 200 + number)] for number in range(len(UNPRINTABLE))]
+    assert all(key.encode() for key in found)
 
 
 def test_curve_against_another_counter_has_its_own_steps(curves):
@@ -88,7 +102,8 @@ def test_curve_against_another_counter_has_its_own_steps(curves):
 
 @pytest.mark.parametrize("name", DESTINATIONS)
 def test_writer_that_gets_no_record_creates_nothing(name, tmp_path):
-    DESTINATIONS[name][0](tmp_path / "logs").close()
+    make = DESTINATIONS[name][0] if name != "Mlflow" else lambda _: writers.Mlflow()
+    make(tmp_path / "logs").close()
     assert not list(tmp_path.iterdir())
 
 
@@ -103,8 +118,8 @@ def test_console_shows_the_same_cases():
     ]
     assert all(f"{name}={100 + number}" in lines[4] for number, name in enumerate(NAMES))
     assert lines[5] == "step 40  raw=histogram of 2"
-    assert lines[6].endswith("raw (2)")
-    assert lines[-1].endswith("beside=1.5")
+    assert lines[6].endswith("raw (2) first at step 40")
+    assert lines[-3].endswith("beside=1.5")
 
 
 def test_memory_keeps_the_records_themselves():

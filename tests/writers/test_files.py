@@ -1,5 +1,6 @@
 """Folders, resuming, crashes and full disks, for the writers that make files."""
 
+import concurrent.futures
 import itertools
 import signal
 import subprocess
@@ -95,6 +96,50 @@ def test_writer_that_gets_no_record_changes_nothing(name, tmp_path):
     assert READERS[name](tmp_path) == {"loss": [(10, 1), (20, 1)]}
 
 
+@pytest.mark.parametrize("first_is_closed", [True, False])
+def test_second_writer_with_the_same_resume_step_keeps_the_new_records(
+    name, tmp_path, first_is_closed
+):
+    log(name, tmp_path, losses([1, 2, 3], 1))
+    first = getattr(writers, name)(tmp_path, resume_step=2)
+    for record in losses([3, 4, 5], 2):
+        first.write(record)
+    if first_is_closed:
+        first.close()
+    log(name, tmp_path, [Record(4, {"score": 8})], resume_step=2)
+    log(name, tmp_path, losses([6], 2), resume_step=2)
+    write_all(first, losses([7], 2))
+    assert READERS[name](tmp_path) == {
+        "loss": [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2), (6, 2), (7, 2)],
+        "score": [(4, 8)],
+    }
+
+
+@pytest.mark.parametrize("steps", [[3], [3, 4, 5]])
+def test_training_again_from_one_checkpoint_in_one_process(name, tmp_path, steps):
+    log(name, tmp_path, losses([1, 2, 3], 1))
+    log(name, tmp_path, losses(steps, 2), resume_step=2)
+    log(name, tmp_path, losses([3, 4], 3), resume_step=2)
+    assert READERS[name](tmp_path) == {"loss": [(1, 1), (2, 1), (3, 3), (4, 3)]}
+
+
+def test_writers_on_threads_share_a_folder(name, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "link").symlink_to("run")
+
+    def train(who):
+        writer = getattr(writers, name)(tmp_path / ("run", "link")[who % 2], resume_step=0)
+        write_all(writer, [Record(step, {f"{who}/{step // 10}": step}) for step in range(1, 50)])
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(train, range(3)))
+    assert READERS[name](tmp_path / "run") == {
+        f"{who}/{ten}": [(step, step) for step in range(max(1, 10 * ten), 10 * ten + 10)]
+        for who in range(3)
+        for ten in range(5)
+    }
+
+
 def test_append_after_a_torn_record(name, tmp_path):
     log(name, tmp_path, losses([10, 20], 1) + losses([30], 123456))
     (path,) = tmp_path.iterdir()
@@ -116,8 +161,8 @@ def test_bad_settings_fail_at_once(name, tmp_path):
     for step in (True, 1.5, "10"):
         with pytest.raises(TypeError, match="resume_step must be"):
             make(tmp_path, resume_step=step)
-    with pytest.raises(ValueError, match="is a URL"):
-        make("gs://bucket/run")
+    with pytest.raises(ValueError, match="upload_seconds must be"):
+        make(tmp_path, upload_seconds=0)
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="is a file"):
         make(tmp_path / "file")

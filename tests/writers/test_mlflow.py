@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -6,16 +7,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import jaxmetrics as jm
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import Mlflow
-from tests.writers.samples import INF, NAN, every_kind, write_all
-from tests.writers.stored import mlflow_client, mlflow_curves, mlflow_runs
+from tests.writers.samples import INF, NAN, VIDEO, every_kind, frames_of, write_all
+from tests.writers.stored import mlflow_client, mlflow_curves, mlflow_runs, mlflow_uri
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     folder = tmp_path / "store"
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", folder.as_uri())
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri(folder))
     return folder
 
 
@@ -95,3 +97,61 @@ def test_bad_run_fails_at_once(store):
         Mlflow(run=3)
     with pytest.raises(mlflow.MlflowException, match="not found"):
         Mlflow(run="0" * 32)
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+def test_runs_end_as_the_job_did_and_the_users_is_left_alone(store, error, status):
+    with mlflow.start_run(run_name="mine"):
+        with contextlib.suppress(error), jm.Reporter([Mlflow()]) as reporter:
+            reporter.write({"a": 1}, 1)
+            reporter.write({"a": 1}, 1, run=0)
+            reporter.flush()
+            raise error
+        statuses = {name: run.info.status for name, run in mlflow_runs(store).items()}
+    assert statuses == {"mine": "RUNNING", "seed_0": status}
+
+
+def test_resumed_run_continues_its_children(store):
+    client = mlflow_client(store)
+    parent = client.create_run("0", run_name="parent").info.run_id
+    client.create_run("0", run_name="seed_0", tags={"mlflow.parentRunId": parent})  # has no mark
+    for steps in ((1, 2), (3, 4)):
+        records = [Record(step, {"a": seed}, run=seed) for step in steps for seed in (0, 1)]
+        write_all(Mlflow(run=parent), records)
+    assert len(client.search_runs(["0"])) == 3
+    for seed in (0, 1):
+        curves = mlflow_curves(store, mlflow_runs(store)[f"seed_{seed}"])
+        assert curves == {"a": [(step, seed) for step in (1, 2, 3, 4)]}
+    write_all(Mlflow(run=parent), [Record(5, {"a": 1}, run="seed_1")])
+    assert len(client.search_runs(["0"])) == 4
+
+
+def test_each_lane_has_its_parameters_and_a_restart_keeps_old_and_new(store):
+    parent = mlflow_client(store).create_run("0").info.run_id
+
+    def train(**job):
+        lanes = [{"lr": lr} for lr in (0.1, 3e-4)]
+        write_all(Mlflow(run=parent), [Record(1, {}, config=job, run_config=x) for x in lanes])
+
+    train(gamma=0.99, layers=[8, 8])
+    train(gamma=float(np.float32(0.99)), layers=[8, 8])
+    for gamma in (0.9, 0.99):
+        with pytest.warns(UserWarning, match=f"gamma was .* and is {gamma}"):
+            train(gamma=gamma)
+    for lr in ("0.1", "0.0003"):
+        assert mlflow_runs(store)[f"lr={lr}"].data.params == {
+            "lr": lr,
+            "layers": "[8, 8]",
+            "gamma": "0.99",
+            "gamma.changed_1": "0.9",
+            "gamma.changed_2": "0.99",
+        }
+
+
+def test_video_and_confusion_matrix_are_artifacts(store, tmp_path):
+    results = {"eval/rollout": VIDEO, "confusion": np.eye(2, dtype=int)}
+    write_all(Mlflow(), [Record(7, results, kinds={"confusion": "confusion"})])
+    folder = artifacts(store, tmp_path)
+    frames, _ = frames_of((folder / "videos/eval/rollout/7.gif").read_bytes())
+    np.testing.assert_array_equal(frames, VIDEO)
+    assert len(list(folder.glob("images/confusion+step+7+*.png"))) == 1

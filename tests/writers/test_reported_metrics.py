@@ -32,7 +32,7 @@ def test_each_kind_of_metric_reaches_each_destination(tmp_path):
     writers = [
         *(make(tmp_path) for make in (jm.writers.Jsonl, jm.writers.Csv, jm.writers.TensorBoard)),
         jm.writers.Wandb(dir=tmp_path),
-        jm.writers.Mlflow(tracking_uri=store.as_uri()),
+        jm.writers.Mlflow(tracking_uri=stored.mlflow_uri(store)),
         jm.writers.Console(file=printed),
     ]
     with jm.Reporter(writers) as reporter:

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from jaxmetrics.writers import parts, storage
-from tests.writers.bucket import bucket  # noqa: F401
 
 
 @pytest.fixture(params=["local", "s3", "memory"])
@@ -39,6 +38,19 @@ def test_threads_that_replace_one_file_leave_a_whole_one(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         assert set(threads.map(save, range(20))) == {(200_000, 1)}
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_draft_that_a_crash_left_goes_with_the_next_replacement(tmp_path):
+    def crash():
+        (draft,) = tmp_path.iterdir()
+        draft.with_name(f"{draft.name}0").touch()
+        yield b""
+
+    storage.replace(tmp_path / "file", crash(), tidy=False)
+    storage.replace(tmp_path / "other", [b""])
+    assert len(list(tmp_path.iterdir())) == 3
+    storage.replace(tmp_path / "file", [b""])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "other"]
 
 
 def test_url_that_went_through_path_is_still_a_url():

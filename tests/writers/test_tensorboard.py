@@ -1,14 +1,16 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.plugins.hparams import metadata
 from tensorboard.util import tensor_util
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import TensorBoard
-from tests.writers.samples import INF, NAMES, NAN, every_kind, write_all
+from tests.writers.samples import INF, NAMES, NAN, VIDEO, every_kind, frames_of, write_all
 from tests.writers.stored import tensorboard_curves, tensorboard_events
 
 
@@ -79,3 +81,36 @@ def test_resume_leaves_other_programs_files_alone(tmp_path):
     path.rename(path.with_suffix(""))
     write_all(TensorBoard(tmp_path, resume_step=10), [Record(20, {"ours": 2})])
     assert tensorboard_curves(tmp_path) == {"theirs": [(50, 1)], "ours": [(20, 2)]}
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_video_is_an_animation_of_its_frames(tmp_path, channels):
+    video = VIDEO[..., [0, 1, 2, 0][:channels]]
+    write_all(TensorBoard(tmp_path, fps=10), [Record(1, {"rollout": video})])
+    (image,) = tensorboard_events(tmp_path).Images("rollout")
+    frames, milliseconds = frames_of(image.encoded_image_string)
+    np.testing.assert_array_equal(frames, VIDEO[..., [0, 0, 0]] if channels == 1 else VIDEO)
+    assert milliseconds == 100
+
+
+def test_each_lane_has_its_own_hparams(tmp_path):
+    job = {"opt/name": "adam\udc80", "layers": [64, 64], "clip": None, "tied": True}
+    records = [Record(1, {"a": 1}, config=job, run_config={"lr": lr}) for lr in (0.1, 3e-4)]
+    write_all(TensorBoard(tmp_path), records * 2)
+    trials = set()
+    for lr in (0.1, 3e-4):
+        events = plugin_event_accumulator.EventAccumulator(str(tmp_path / f"lr={lr}")).Reload()
+        (content,) = events.PluginTagToContent("hparams").values()
+        session = metadata.parse_session_start_info_plugin_data(content)
+        values = {name: value.ListFields()[0][1] for name, value in session.hparams.items()}
+        texts = {"opt/name": r"adam\udc80", "layers": "[64, 64]", "clip": "null"}
+        assert values == texts | {"tied": True, "lr": lr}
+        trials.add(session.group_name)
+    assert len(trials) == 2
+
+
+def test_key_that_goes_back_in_steps_is_kept_and_warned_of(tmp_path):
+    steps = [10, 30, 40, 20, 50]
+    with pytest.warns(UserWarning, match="'a' goes back from step 40 to 20.*load_fast=false"):
+        write_all(TensorBoard(tmp_path), [Record(step, {"a": 1}) for step in steps])
+    assert tensorboard_curves(tmp_path) == {"a": [(step, 1) for step in steps]}

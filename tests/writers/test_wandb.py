@@ -1,11 +1,17 @@
+import contextlib
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import wandb
 from PIL import Image
 
+import jaxmetrics as jm
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import Wandb
-from tests.writers.samples import INF, NAN, every_kind, write_all
+from tests.writers.samples import INF, NAN, VIDEO, every_kind, frames_of, write_all
 from tests.writers.stored import wandb_runs
 
 FRAME = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
@@ -20,6 +26,7 @@ def run(tmp_path_factory):
         Record(20, {"fine": np.ones(1203, int), "frame": FRAME}, **fine),
         Record(5, {"loss": 0.5, "step": 1, "step_": 2, "_step": 3, "a*": 4, "a%2A": 5, "a%": 6}),
         Record(30, {"raw": [1, NAN, 3, INF]}, kinds={"raw": "histogram"}),
+        Record(40, {"rollout": VIDEO}),
     ]
     write_all(Wandb(dir=folder, project="tests", name="own", config={"lr": 0.1}), records)
     return wandb_runs(folder)["own"]
@@ -68,7 +75,10 @@ def test_seeds_are_runs_of_one_group_even_with_a_fixed_id(tmp_path):
 
 
 def test_users_run_stays_open_and_theirs(tmp_path):
-    with wandb.init(dir=tmp_path, project="tests", name="mine") as mine:
+    with (
+        wandb.init(dir=tmp_path, project="tests", name="mine") as mine,
+        pytest.warns(UserWarning, match="drops a row of yours"),
+    ):
         write_all(Wandb(run=mine), [Record(10, {"a": 1}), Record(10, {"a": 2}, run="eval")])
         write_all(Wandb(), [Record(20, {"a": 3})])
         assert wandb.run is mine
@@ -85,3 +95,78 @@ def test_bad_arguments_fail_at_once():
         Wandb(projekt="tests")
     with pytest.raises(TypeError, match="pass name="):
         Wandb(run="my run")
+
+
+def test_video(run):
+    ((_, video),) = run.curves()["rollout"]
+    assert video["_type"] == "video-file"
+    np.testing.assert_array_equal(frames_of((run.files / video["path"]).read_bytes())[0], VIDEO)
+
+
+def test_crash_is_told_and_its_lanes_are_resumed_with_their_own_configs(tmp_path):
+    def train(error):
+        writer = Wandb(dir=tmp_path, resume="auto")
+        with contextlib.suppress(error or ()), jm.Reporter([writer], config={"gamma": 0.9}) as log:
+            for lr in (0.1, 0.2):
+                log.write({"a": 1}, 1, config={"lr": lr})
+            log.flush()
+            if error:
+                raise error
+        runs = wandb_runs(tmp_path)
+        for path in tmp_path.glob("wandb/offline-run-*/*.wandb"):
+            path.unlink()
+        assert {name: (run.config["lr"], run.config["gamma"]) for name, run in runs.items()} == {
+            "lr=0.1": (0.1, 0.9),
+            "lr=0.2": (0.2, 0.9),
+        }
+        codes = [run.exits[0].exit_code for run in runs.values()]
+        return {name: run.info.run_id for name, run in runs.items()}, codes
+
+    (ids, failed), (again, killed), (last, finished) = map(
+        train, [KeyError, KeyboardInterrupt, None]
+    )
+    assert (failed, killed, finished) == ([1, 1], [255, 255], [0, 0])
+    assert ids == again == last
+    assert len(set(ids.values())) == 2
+    assert not (tmp_path / "wandb/wandb-resume.json").exists()
+
+
+def test_seeds_inherit_from_the_users_run_which_keeps_its_resume_file_and_old_config(tmp_path):
+    options = {"tags": ["a", "b"], "job_type": "train", "config": {"lr": 1}, "resume": "auto"}
+    with wandb.init(dir=tmp_path, name="mine", **options) as mine:
+        records = [Record(1, {"a": 1}, run=run, config={"lr": 2}) for run in (0, None)]
+        with pytest.warns(UserWarning) as caught:
+            write_all(Wandb(run=mine), records)
+        assert json.loads((tmp_path / "wandb/wandb-resume.json").read_text())["run_id"] == mine.id
+    assert any("lr was 1 and is 2" in str(warning.message) for warning in caught)
+    runs = wandb_runs(tmp_path)
+    seed = runs["mine/seed_0"].info
+    assert (list(seed.tags), seed.job_type) == (["a", "b"], "train")
+    assert (runs["mine"].config["lr"], runs["mine"].config["earlier_values"]) == (2, [{"lr": 1}])
+
+
+UNCLOSED = """
+import sys
+import jaxmetrics as jm
+
+reporter = jm.Reporter([jm.writers.Wandb(dir=".")])
+for step in range(100):
+    for seed in (0, 1):
+        reporter.write({"a": seed}, step, run=seed)
+if len(sys.argv) > 1:
+    raise KeyError
+"""
+
+
+@pytest.mark.parametrize("crash", [[], ["crash"]])
+def test_seeds_of_an_unclosed_reporter_under_a_sweep_agent(tmp_path, monkeypatch, crash):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # this process's, if it has run W&B
+    child = subprocess.run([sys.executable, "-c", UNCLOSED, *crash], capture_output=True, text=True)
+    assert child.returncode == child.stderr.count("Traceback") == len(crash), child.stderr
+    runs = [wandb_runs(tmp_path)[f"seed_{seed}"] for seed in (0, 1)]
+    for seed, run in enumerate(runs):
+        assert run.curves() == {"a": [(step, seed) for step in range(100)]}
+        assert (run.info.sweep_id, run.exits[0].exit_code) == ("sweep", len(crash))
+    assert runs[0].info.run_id == "trial" != runs[1].info.run_id
