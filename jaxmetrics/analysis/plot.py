@@ -1,71 +1,129 @@
-"""Draws learning curves from the logs of the `Jsonl` writer."""
+"""Lays out the learning curves of runs: which keys, which groups, and in which panels."""
 
 import math
 import os
-import textwrap
 import warnings
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from jaxmetrics.analysis.curves import Folders, load_runs
-from jaxmetrics.analysis.runs import Curves
-from jaxmetrics.analysis.seeds import across_seeds
+from jaxmetrics.analysis import figures, groups
+from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loading import Runs, load_runs
+from jaxmetrics.analysis.panels import View, draw_panel
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
-from jaxmetrics.writers.entries import is_selected
-from jaxmetrics.writers.packages import require
+from jaxmetrics.writers.results import is_selected
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 24  # unless keys are given
-_PANEL_INCHES = (4.2, 3.0)
-_FEW_POINTS = 20  # so few are marked, and a single one would not show otherwise
-_COLOURS = 10
-_DASHES = ("-", "--", ":", "-.")
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+_PANEL_INCHES = (3.8, 2.8)
+_LEAST_WIDTH = 5.0
 
 
 def plot_runs(
-    runs: Folders,
+    runs: Runs,
     *,
     keys: Iterable[Key] | None = None,
     out: str | os.PathLike[str] | None = None,
+    by: str | Iterable[str] | None = None,
+    task: str | None = None,
+    x: Key = "step",
+    smooth: float = 0,
+    log: str = "",
 ) -> "Figure":
-    """Draws a panel for each key, with a curve for each run. Needs matplotlib.
+    """Draws a panel for each key, with a curve for each experiment. Needs matplotlib.
 
-    A folder of `seed_<n>` subfolders is one run, drawn as the seeds' interquartile mean with a 95%
-    bootstrap interval.
+    Several seeds are drawn as their interquartile mean, with a 95% bootstrap interval.
+
+    >>> with jm.Reporter([jm.writers.Jsonl("runs/plotted")]) as reporter:
+    ...     for step in range(1, 100):
+    ...         reporter.write({"loss": 1 / step}, step)
+    >>> figure = jm.plot_runs("runs/plotted", smooth=0.5, log="y", out="loss.pdf")
+    >>> figure.axes[0].get_title()
+    'loss'
 
     Args:
-        runs: A folder that `Jsonl` wrote to, a list of them, or a dict of them by label.
+        runs: A folder, a list of them, a dict of them by label, or the frame from `read_runs`. In
+            a dict, a list of folders holds the seeds of one experiment.
         keys: The keys to draw, each with all that is nested under it. By default the first 24
             curves, without those made by `against=`.
         out: A file to save the picture to. Its suffix sets the format.
+        by: The config entry or entries that tell the curves apart, as in `compare`. By default,
+            runs are pooled if their names and their own configs differ only in the seed.
+        task: A config entry. Each of its values gets panels of its own.
+        x: `"step"`, `"time"` for the seconds since each run's first record, or another key, which
+            is interpolated where it was logged at other steps.
+        smooth: The weight of the past in a moving average of each seed's points, below 1.
+        log: The axes to make logarithmic: `"x"`, `"y"` or `"xy"`.
 
     Returns:
         The matplotlib figure.
     """
-    figures = require("matplotlib.figure", install="matplotlib", purpose="Plotting")
-    loaded = load_runs(runs)
-    known = {key for seeds in loaded.values() for seed in seeds for key in seed}
-    chosen = _choose(known, keys)
-    columns = len(chosen) if len(chosen) <= 3 else min(4, math.ceil(math.sqrt(len(chosen))))
-    rows = math.ceil(len(chosen) / columns)
+    figures.require_matplotlib()
+    view, loaded = View(as_key(x), smooth, log), load_runs(runs)
+    known = {key for run in loaded for key in (*run.log.curves, *run.log.copies)}
+    if view.x not in {"step", "time", *known}:
+        raise KeyError(f"No run has a curve {view.x!r} for the x axis. {suggestion(view.x, known)}")
+    chosen = _choose(known - {view.x} if keys is None and view.x != "step" else known, keys)
+    task = None if task is None else groups.entry_names(loaded, [task])[0]
+    labelled = _labelled(loaded, by, task)
+    tasks = list(groups.by_task(loaded, task))
+    tasks_of = {label: groups.by_task(members, task) for label, members in labelled.items()}
+
+    panels = [(key, name) for key in chosen for name in tasks]
+    columns = len(panels) if len(panels) <= 3 else min(5, math.ceil(math.sqrt(len(panels))))
+    columns = len(tasks) if len(chosen) > 1 and 1 < len(tasks) <= 5 else columns
+    rows = math.ceil(len(panels) / columns)
     width, height = _PANEL_INCHES
-    size = max(6.0, columns * width), rows * height + 0.25 * (1 + len(loaded))
-    figure = figures.Figure(figsize=size, dpi=120, layout="constrained")
-    for number, key in enumerate(chosen, 1):
-        _panel(figure.add_subplot(rows, columns, number), key, loaded, _counter(key, known))
-    _legend(figure, loaded)
-    if out is not None:
-        path = Path(out).expanduser()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, format=path.suffix[1:] or "png")
+    figure = figures.new_figure(max(_LEAST_WIDTH, columns * width), rows * height)
+    for number, (key, name) in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        shown = {label: of_task.get(name, []) for label, of_task in tasks_of.items()}
+        notes = draw_panel(axes, key, shown, view)
+        title = key if task is None else groups.label((name,), [task])
+        axes.set_title(figures.wrapped(title, 36), fontsize=11, **figures.LITERAL)
+        x_label = _counter(key, known) or ("time (s)" if view.x == "time" else view.x)
+        is_first = number % columns == 0 or name == tasks[0]
+        figures.finish_axes(axes, x_label, key if task and is_first else "", notes)
+
+    sizes = {label: sorted(map(len, of_task.values())) for label, of_task in tasks_of.items()}
+    captions = ["interquartile mean and 95% interval"] * any(n[-1] > 1 for n in sizes.values())
+    captions += [f"smoothed by {smooth:g}"] * bool(smooth)
+    figures.add_legend(
+        figure, [label + _seeds(n) for label, n in sizes.items()], ", ".join(captions)
+    )
+    figures.save(figure, out)
     return figure
+
+
+def _labelled(
+    runs: Sequence[Run], by: str | Iterable[str] | None, task: str | None
+) -> dict[str, list[Run]]:
+    """The runs of each curve, by its label."""
+    if by is not None:
+        names = groups.entry_names(runs, by)
+    else:
+        names = groups.swept_entries(runs, task)
+        if not names or len({run.experiment for run in runs}) > 1:
+            names = [groups.RUN, *names]
+    grouped = groups.group_runs(runs, names, task)
+    given = list(dict.fromkeys(run.experiment for run in runs))  # names keep the user's order
+
+    def place(group: groups.Group) -> tuple[int, list[tuple[int, object]]]:
+        is_named = names[0] == groups.RUN and group[0] in given
+        return given.index(group[0]) if is_named else 0, groups.order(group)
+
+    labelled: dict[str, list[Run]] = {}
+    for group in sorted(grouped, key=place):
+        label = groups.label(group, names)
+        labelled[repr(group) if label in labelled else label] = grouped[group]
+    return labelled
+
+
+def _seeds(counts: Sequence[int]) -> str:
+    fewest, most = counts[0], counts[-1]
+    return "" if most == 1 else f" ({most if fewest == most else f'{fewest} to {most}'} seeds)"
 
 
 def _choose(known: set[str], keys: Iterable[Key] | None) -> list[str]:
@@ -107,71 +165,3 @@ def _counter(key: str, known: set[str]) -> str | None:
         if original in known and any(f"/{other}".endswith(f"/{counter}") for other in known):
             return counter
     return None
-
-
-def _panel(axes: "Axes", key: str, runs: dict[str, list[Curves]], counter: str | None) -> None:
-    from matplotlib.ticker import EngFormatter, MaxNLocator
-
-    notes = []
-    for number, (label, seeds) in enumerate(runs.items()):
-        curves = [seed[key] for seed in seeds if key in seed]
-        if curves:
-            _draw(axes, curves, _style(number))
-        if 0 < len(curves) < len(seeds):
-            notes.append(f"{label}: only {len(curves)} of {len(seeds)} seeds have this key")
-        if skipped := sum(_skipped(seed, key) for seed in seeds):
-            notes.append(f"{label}: {skipped:,} non-finite values skipped")
-    axes.set_title(textwrap.fill(key, 40), fontsize=11, **_LITERAL)
-    axes.text(
-        0.02, 0.02, "\n".join(notes), transform=axes.transAxes, color="darkred", size=8, **_LITERAL
-    )
-    axes.set_xlabel(counter or "step", **_LITERAL)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _draw(axes: "Axes", curves: list[tuple[np.ndarray, np.ndarray]], style: dict[str, Any]) -> None:
-    colour = style["color"]
-    if len(curves) == 1:
-        axes.plot(*curves[0], marker=_marker(curves[0][0]), **style)
-    else:
-        band = across_seeds(curves)
-        axes.plot(band.steps, band.middle, marker=_marker(band.steps), **style)
-        axes.fill_between(band.steps, band.low, band.high, color=colour, alpha=0.2, linewidth=0)
-        # The seeds themselves show what the band hides: an outlier, or a run that went on longer.
-        for steps, values in curves:
-            axes.plot(steps, values, marker=_marker(steps), color=colour, alpha=0.25, linewidth=0.5)
-    for steps, values in curves:
-        for infinity, edge, marker in ((np.inf, 1, "^"), (-np.inf, 0, "v")):
-            if len(at := steps[values == infinity]):
-                edges, place = np.full(len(at), edge), axes.get_xaxis_transform()
-                axes.plot(at, edges, marker, color=colour, transform=place, clip_on=False)
-
-
-def _legend(figure: "Figure", runs: dict[str, list[Curves]]) -> None:
-    from matplotlib.lines import Line2D
-
-    handles = [Line2D([], [], **_style(number)) for number in range(len(runs))]
-    # Labels are set afterwards, since matplotlib may hide one that starts with an underscore.
-    legend = figure.legend(handles, ["run"] * len(runs), loc="outside lower center", frameon=False)
-    for text, (label, seeds) in zip(legend.get_texts(), runs.items(), strict=True):
-        summary = f" ({len(seeds)} seeds: interquartile mean, 95% interval)"
-        text.set(text=label + (summary if len(seeds) > 1 else ""), **_LITERAL)
-
-
-def _skipped(curves: Curves, key: str) -> int:
-    """The count for a key, or for its metric if the key is a part such as `mean`."""
-    while key and join(NONFINITE, key) not in curves:
-        key = key.rpartition("/")[0]
-    return int(curves[join(NONFINITE, key)][1].sum()) if key else 0
-
-
-def _style(number: int) -> dict[str, Any]:
-    dashes = _DASHES[number // _COLOURS % len(_DASHES)]
-    return {"color": f"C{number % _COLOURS}", "linestyle": dashes, "linewidth": 1.6}
-
-
-def _marker(steps: np.ndarray) -> str:
-    return "." if len(steps) <= _FEW_POINTS else ""

@@ -1,27 +1,36 @@
-"""Reads back what the `Jsonl` writer wrote."""
+"""Reads one run back, with every kind of result and no optional package."""
 
 import collections
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxmetrics.analysis.finding import Source, find_sources, nothing_found
+from jaxmetrics.analysis.json_logs import is_ours, numbered_lines
+from jaxmetrics.analysis.logs import Curves
 from jaxmetrics.core.keys import join
-from jaxmetrics.writers import json_format
-from jaxmetrics.writers.entries import Entry
-
-Curves = dict[str, tuple[np.ndarray, np.ndarray]]
+from jaxmetrics.writers import json_format, storage
+from jaxmetrics.writers.storage import Location
 
 _EDGES = "_edges"
 
 
 def read_run(folder: str | os.PathLike[str]) -> Curves:
-    """Reads one run that the `Jsonl` writer logged, even while it is still being written.
+    """Reads one run, even while it is still being written.
+
+    The log of the `Jsonl` writer gives every kind of result. Any other log that `read_runs` takes
+    gives its numbers; a CSV file needs pandas, and event files need tensorboard.
+
+    >>> with jm.Reporter([jm.writers.Jsonl("runs/one")]) as reporter:
+    ...     reporter.write({"loss": 4.0}, 10)
+    ...     reporter.write({"loss": 3.0}, 20)
+    >>> jm.read_run("runs/one")
+    {'loss': (array([10, 20]), array([4., 3.]))}
 
     Args:
-        folder: The run's folder, or its `metrics.jsonl`.
+        folder: The run's folder or its log, as a path or a URL.
 
     Returns:
         `{key: (steps, values)}`, as NumPy arrays in the order of writing. `values[i]` was written
@@ -34,59 +43,45 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
         ValueError: A line is damaged, or in a newer format. An unfinished last line, as a crash
             leaves it, is passed over.
     """
-
-    def points() -> Iterator[tuple[str, int, Any]]:
-        for step, entry in read_entries(find_log(folder)):
-            yield entry.key, step, entry.value
-            if entry.edges:
-                yield join(_EDGES, entry.key), step, np.array(entry.edges)
-
-    return collect(points())
-
-
-def find_log(folder: str | os.PathLike[str]) -> Path:
-    """The log file of the run in a folder, or an error that says what is there instead."""
-    path = Path(folder).expanduser()
-    if path.is_file():
-        return path
-    if (path / json_format.FILE_NAME).is_file():
-        return path / json_format.FILE_NAME
-    if not path.exists():
-        raise FileNotFoundError(f"There is no folder {path}.")
-    if logs := logs_in_subfolders(path):
-        names = ", ".join(log.parent.name for log in logs[:8]) + (", ..." if logs[8:] else "")
-        raise FileNotFoundError(
-            f"{path} has no run of its own, only runs in subfolders: {names}. "
-            f"Read them one at a time, as in read_run({str(logs[0].parent)!r})."
-        )
-    raise FileNotFoundError(
-        f"{path} has no {json_format.FILE_NAME}. The Jsonl writer makes it with its first record."
-    )
-
-
-def logs_in_subfolders(folder: Path) -> list[Path]:
-    """The logs of the seeds and named runs in a folder."""
-    return sorted(folder.glob(f"*/{json_format.FILE_NAME}"))
-
-
-def read_entries(log: Path) -> Iterator[tuple[int, Entry]]:
-    """Every result in a log file, with its step."""
-    with log.open("rb") as file:
-        for number, data in enumerate(file, 1):
-            if json_format.is_torn(data):
-                return  # even if a writer is about to finish it
-            if not json_format.is_blank(data):
-                line = json_format.decode(data, f"Line {number} of {log}")
-                yield from ((line.step, entry) for entry in line.entries)
-
-
-def collect(points: Iterable[tuple[str, int, Any]]) -> Curves:
-    """Gathers `(key, step, value)` by key."""
+    source = _only_source(storage.locate(folder))
+    if not (source.is_json and is_ours(text := source.text())):
+        log = source.read("step")
+        return log.curves | log.copies
     steps, values = collections.defaultdict(list), collections.defaultdict(list)
-    for key, step, value in points:
+    for key, step, value in _points(text, source.files[0]):
         steps[key].append(step)
         values[key].append(value)
     return {key: (_stack(steps[key]), _stack(values[key])) for key in steps}
+
+
+def _only_source(root: Location) -> Source:
+    """The run in a folder, or an error that says what is there instead."""
+    own = find_sources(root, recursive=False)
+    if len(own) == 1 and not own[0].may_be_no_log:
+        return own[0]
+    sources = find_sources(root)
+    if len(sources) == len(own) == 1:
+        return own[0]
+    if not sources:
+        raise nothing_found(root)
+    names = ", ".join(source.name for source in sources[:8]) + (", ..." if sources[8:] else "")
+    first = sources[0].files[0] if sources[0].may_be_no_log else sources[0].files[0].parent
+    raise FileNotFoundError(
+        f"{root} has no run of its own, only runs in {'files' if own else 'subfolders'}: {names}. "
+        f"Read them all with read_runs, or one at a time, as in read_run({str(first)!r})."
+    )
+
+
+def _points(text: bytes, log: Location) -> Iterator[tuple[str, int, Any]]:
+    for numbers, lines in numbered_lines(text):
+        for number, data in zip(numbers, lines, strict=True):
+            if json_format.is_blank(data) or json_format.is_torn(data):
+                continue
+            line = json_format.decode(data, f"Line {number} of {log}", folder=log.parent)
+            for result in line.entries:
+                yield result.key, line.step, result.value
+                if result.edges:
+                    yield join(_EDGES, result.key), line.step, np.array(result.edges)
 
 
 def _stack(values: list[Any]) -> np.ndarray:

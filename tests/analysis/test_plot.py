@@ -1,22 +1,22 @@
 import subprocess
 import sys
+import tracemalloc
+from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from scipy import stats
 
+import jaxmetrics as jm
+from jaxmetrics.analysis.bootstrap import across_seeds
 from jaxmetrics.analysis.cli import main
 from jaxmetrics.analysis.plot import plot_runs
-from jaxmetrics.analysis.seeds import across_seeds
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import Jsonl
+from tests.analysis.sweeps import log
 from tests.writers.samples import INF, every_kind, write_all
-
-
-def log(folder, points, run=None, key="return"):
-    write_all(Jsonl(folder), [Record(step, {key: y}, run=run) for step, y in points.items()])
-    return folder
 
 
 def titles(figure):
@@ -52,7 +52,8 @@ def test_seeds_are_one_run_that_an_outlier_does_not_move(tmp_path):
         log(tmp_path / "ppo", {0: 0, 10: value}, run=seed)
     figure = plot_runs(tmp_path / "ppo")
     assert lines(figure)[0] == [[0, 0], [10, 3]]
-    assert labels(figure) == ["ppo (4 seeds: interquartile mean, 95% interval)"]
+    assert labels(figure) == ["ppo (4 seeds)"]
+    assert figure.legends[0].get_title().get_text() == "interquartile mean and 95% interval"
     (band,) = figure.axes[0].collections
     assert band.get_paths()[0].contains_point((9.99, 3))
 
@@ -131,6 +132,120 @@ def test_names_are_never_mathtext(tmp_path):
     figure = plot_runs({name: tmp_path}, out=tmp_path / "new/plot.png")
     assert (titles(figure), labels(figure)) == ([f"a{name}"], [name])
     assert Image.open(tmp_path / "new/plot.png").format == "PNG"
+
+
+def test_control_characters_give_a_valid_svg(tmp_path):
+    name = "a\x00\x1b\ufffe--><b"
+    write_all(Jsonl(tmp_path), [Record(1, {name: 1, "x\x01": 2, f"_nonfinite/{name}": 1})])
+    figure = plot_runs({"\x07\ud800": tmp_path}, x="x\x01", out=tmp_path / "plot.svg")
+    assert (titles(figure), labels(figure)) == ([r"a\x00\x1b\ufffe--><b"], [r"\x07\ud800"])
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+def test_sweep_has_a_band_for_each_config(tmp_path):
+    for lr in (1e-2, 1e-5, 3e-4):
+        for seed in range(4):
+            log(tmp_path, {0: 0, 1: lr * seed}, run_config={"lr": lr, "n": 1, "seed": seed})
+    expected = [f"lr={lr} (4 seeds)" for lr in (1e-5, 3e-4, 1e-2)]
+    for runs in (tmp_path, jm.read_runs(tmp_path), sorted(tmp_path.iterdir())):
+        for by in (None, "lr"):
+            figure = plot_runs(runs, by=by)
+            assert (labels(figure), titles(figure)) == (expected, ["return"])
+            ends = [line[-1][1] for line in lines(figure)[::5]]
+            assert ends == pytest.approx([1.5e-5, 4.5e-4, 1.5e-2])
+    with pytest.raises(ValueError, match="differ in 'lr'"):
+        plot_runs(tmp_path, by="n")
+
+
+def test_named_lanes_are_seeds(tmp_path):
+    for name in ("ppo", "dqn", "my sac"):
+        for seed in range(4):
+            log(tmp_path, {0: 0, 1: seed}, run=f"{name}_seed_{seed}")
+    for runs in (tmp_path, jm.read_runs(tmp_path)):
+        figure = plot_runs(runs)
+        assert labels(figure) == ["dqn (4 seeds)", "my sac (4 seeds)", "ppo (4 seeds)"]
+        assert len(figure.axes[0].collections) == 3
+
+
+def test_folders_under_one_label_are_seeds(tmp_path):
+    folders = [log(tmp_path / name, {1: value}) for value, name in enumerate("xyz")]
+    figure = plot_runs({"b": folders[:2], "a": folders[2]})
+    assert (labels(figure), lines(figure)[0]) == (["b (2 seeds)", "a"], [[1, 0.5]])
+
+
+def test_a_run_without_a_seed_is_not_one_of_them(tmp_path):
+    for run in (None, 0, 1):
+        log(tmp_path / "a", {1: 1}, run=run)
+    assert sorted(labels(plot_runs(tmp_path / "a"))) == ["a (2 seeds)", "a (no seed)"]
+
+
+def test_a_panel_for_each_task_with_constant_colours(tmp_path):
+    for algo, env, value in [("a", "pong", 1), ("b", "pong", 2), ("b", "boxing", 3)]:
+        log(tmp_path, {1: value}, run=algo, run_config={"env": env})
+    figure = plot_runs(tmp_path, task="env")
+    boxing, pong = figure.axes
+    assert (titles(figure), labels(figure)) == (["boxing", "pong"], ["a", "b"])
+    assert (boxing.get_ylabel(), lines(figure)) == ("return", [[[1, 3]]])
+    assert boxing.lines[0].get_color() == pong.lines[1].get_color() != pong.lines[0].get_color()
+
+
+def test_a_seed_that_stops_early_is_noted(tmp_path):
+    for seed, end in enumerate([1000, 1000, 990, 1000, 100]):
+        log(tmp_path, {0: 0, end: 1}, run=seed)
+    (note,) = plot_runs({"a": tmp_path}).axes[0].texts
+    assert note.get_text() == "a: 1 of 5 seeds stopped early; the band ends at 100"
+
+
+def test_smoothing_is_unbiased_from_the_first_point(tmp_path):
+    noise = np.random.default_rng(0).normal(5, 1, 50)
+    log(tmp_path, dict.fromkeys(range(50), 3e-4), run="constant")
+    log(tmp_path, dict(enumerate([*noise[:9], INF, *noise[9:]])), run="noisy")
+    constant, noisy, _ = plot_runs(tmp_path, smooth=0.9).axes[0].lines
+    assert set(constant.get_ydata()) == {3e-4}
+    expected = pd.Series(noise).ewm(alpha=0.1).mean()
+    np.testing.assert_allclose(noisy.get_ydata(), np.insert(expected, 9, INF))
+
+
+def test_other_x_axes(tmp_path):
+    records = [Record(step, {"return": step}, time=1e9 + 2 * step) for step in (1, 2, 3, 4)]
+    records += [Record(s, {"frames": 100 * s}, time=1e9 + 2 * s) for s in (1, 3)]
+    write_all(Jsonl(tmp_path), records)
+    by_time, by_frames = (
+        plot_runs(tmp_path, keys="return", x="time"),
+        plot_runs(tmp_path, x="frames"),
+    )
+    assert lines(by_time) == [[[0, 1], [2, 2], [4, 3], [6, 4]]]
+    assert (lines(by_frames), titles(by_frames)) == ([[[100, 1], [200, 2], [300, 3]]], ["return"])
+    assert [f.axes[0].get_xlabel() for f in (by_time, by_frames)] == ["time (s)", "frames"]
+    log(tmp_path, {1: 1}, run="other")
+    (note,) = plot_runs(tmp_path, x="frames").axes[0].texts
+    assert note.get_text() == "other: 1 run(s) left out, with no frames for this key"
+
+
+def test_log_axes_say_what_they_hide(tmp_path):
+    (panel,) = plot_runs({"a": log(tmp_path, {1: 1, 10: -1, 100: 5})}, log="xy").axes
+    assert (panel.get_xscale(), panel.get_yscale()) == ("log", "log")
+    assert panel.texts[0].get_text() == "a: 1 values of 0 or less are off the log axis"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"smooth": 10}, "below 1"), ({"log": True}, "'x', 'y' or 'xy'"), ({"x": "t"}, "x axis")],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises((KeyError, ValueError), match=message):
+        plot_runs(log(tmp_path, {1: 1}), **options)
+
+
+def test_band_of_many_seeds_at_differing_steps_takes_little_memory():
+    steps = np.cumsum(np.random.default_rng(0).integers(1, 2000, (300, 500)), axis=1)
+    tracemalloc.start()
+    band = across_seeds([(each, 2.0 * each) for each in steps])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 * 2**20
+    assert band.steps[[0, -1]].tolist() == [steps[:, 0].max(), steps[:, -1].min()]
+    np.testing.assert_allclose(band[1:], [2 * band.steps] * 3)
 
 
 def test_command(tmp_path):

@@ -75,7 +75,7 @@ def test_last_line_may_be_cut_anywhere(tmp_path):
         (b'{"version":1,"step":2,"results":{"a":"1,5"}}\n', "'a'.*'1,5'"),
         (b'{"version":1,"step":2,"results":{"a":{"b":1}}}', "'a'"),
         (b'{"version":1,"step":2,"results":{}}' * 2, "Extra data"),
-        (b'{"version":2}', "format version 2.*Upgrade"),
+        (b'{"version":99}', "format version 99.*Upgrade"),
     ],
 )
 def test_damage_names_its_line(tmp_path, line, cause):
@@ -110,6 +110,20 @@ def test_raw_values_come_back_binned(tmp_path):
     (counts,) = round_trip(tmp_path, [[1, NAN, 3, INF], [NAN]], kinds={"k": "histogram"})
     (edges,) = read_run(tmp_path)["_edges/k"][1]
     assert (counts.sum(), len(counts), edges[0], edges[-1]) == (2, len(edges) + 1, 1, 3)
+
+
+def test_our_csv_gives_the_numbers_of_the_json_lines():
+    curves = read_run(SAMPLE.with_suffix(".csv"))
+    for key in ("loss", "episode/count", "solved", "peak", "größe", "late", "vs_episodes/loss"):
+        assert tuple(part.tolist() for part in curves[key]) == IN_SAMPLE[key]
+
+
+@pytest.mark.parametrize(
+    "text", [SAMPLE.read_text("utf-8").encode("utf-16"), b"step,loss\n1,2\n", b'[\n{"step":1}\n]']
+)
+def test_a_file_in_another_form_gets_no_advice_to_delete(tmp_path, text):
+    with pytest.raises(ValueError, match=r"Line 1 .* as JSON Lines must be\.$"):
+        read_bytes(tmp_path, text)
 
 
 def test_path_of_the_file_works_too():

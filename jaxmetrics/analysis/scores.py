@@ -1,0 +1,202 @@
+"""Gives each run one score, and what else a comparison needs to know of it."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmetrics.analysis import groups
+from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loading import Runs, load_runs
+from jaxmetrics.analysis.logs import Curve, skipped_values
+from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
+from jaxmetrics.core.record import SEED, comparable
+
+Normalize = Mapping[Any, Sequence[float]] | Sequence[float] | None
+
+
+class Scored(NamedTuple):
+    """One run. Its curve is normalized, finite, and ends where the scores are taken."""
+
+    score: float
+    curve: Curve
+    is_incomplete: bool
+    has_nonfinite: bool
+
+
+class Scores(NamedTuple):
+    """One group's runs, in a list for each task. A task that it never ran has an empty list."""
+
+    tasks: list[list[Scored]]
+
+    @property
+    def strata(self) -> list[np.ndarray]:
+        """Each task's scores."""
+        return [np.array([run.score for run in runs]) for runs in self.tasks]
+
+    @property
+    def runs(self) -> list[Scored]:
+        """The runs of all tasks."""
+        return [run for runs in self.tasks for run in runs]
+
+    @property
+    def incomplete(self) -> int:
+        """The runs with no point to score, and one for each task with no run."""
+        return sum(run.is_incomplete for run in self.runs) + sum(not runs for runs in self.tasks)
+
+    @property
+    def nonfinite(self) -> int:
+        """The runs in which the key had a non-finite value."""
+        return sum(run.has_nonfinite for run in self.runs)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every task has runs, and every run a score."""
+        return all(self.tasks) and not any(math.isnan(run.score) for run in self.runs)
+
+
+def score_runs(
+    runs: Runs,
+    key: Key,
+    by: str | Iterable[str],
+    task: str | None,
+    last: float,
+    until: int | None,
+    normalize: Normalize,
+) -> tuple[list[str], dict[groups.Group, Scores]]:
+    """The names in `by`, and each group's scores in order. The arguments are `compare`'s."""
+    if not 0 < last <= 1:
+        raise ValueError(f"last is a share of the steps, above 0 and at most 1, but got {last!r}.")
+    if until is not None and not math.isfinite(until):
+        raise ValueError(f"until is a step, but got {until!r}.")
+    loaded, key = load_runs(runs), as_key(key)
+    by = groups.entry_names(loaded, by)
+    task = None if task is None else groups.entry_names(loaded, [task])[0]
+    if task in by:
+        raise ValueError(f"{task!r} is both the task and in by. For a row per task, drop task.")
+    loaded, key = _runs_of(loaded, key, by)
+
+    windows, ranges = {}, {}
+    for name, members in groups.by_task(loaded, task).items():
+        end = int(max(run.last_step for run in members) if until is None else until)
+        start = -math.inf if last == 1 or end <= 0 else math.floor(end * (1 - Fraction(str(last))))
+        windows[name], ranges[name] = (start, end), _score_range(normalize, name)
+    grouped = groups.group_runs(loaded, by, task)
+    scores = {}
+    for group in sorted(grouped, key=groups.order):
+        tasks = groups.by_task(grouped[group], task)
+        scores[group] = Scores(
+            [
+                [_score(run, key, *windows[t], *ranges[t]) for run in tasks.get(t, [])]
+                for t in windows
+            ]
+        )
+        _warn_of_gaps(groups.label(group, by), scores[group], key, windows)
+    return by, scores
+
+
+def matching(wanted: Any, values: Iterable[Any]) -> list[Any]:
+    """The values that equal `wanted`, as float32 or else as the command line would spell them."""
+
+    def spellings(value: Any) -> set[Any]:
+        try:
+            return {str(value), comparable(float(value))}
+        except (TypeError, ValueError):
+            return {str(value)}
+
+    values = list(values)
+    equal = [value for value in values if value == wanted]
+    return equal or [value for value in values if spellings(value) & spellings(wanted)]
+
+
+def _runs_of(runs: Sequence[Run], key: str, by: Sequence[str]) -> tuple[list[Run], str]:
+    """The runs that should have the key. One that died before its first value is among them."""
+    known = set().union(*(run.log.curves for run in runs))
+    if key not in known and key.removeprefix("results/") in known:
+        key = key.removeprefix("results/")
+    if key not in known and join(NONFINITE, key) not in known:
+        raise KeyError(f"No run has a curve {key!r}. {suggestion(key, known)}")
+
+    def has_key(run: Run) -> bool:
+        return key in run.log.curves or bool(skipped_values(run.log.curves, key)[0].size)
+
+    having = [run for run in runs if has_key(run)]
+    their_keys = set().union(*(run.log.curves for run in having))
+    # A run named "train" beside one named "eval", with the same seed, is part of one training.
+    covered = {frozenset(run.config.items()) for run in having if SEED in run.config}
+    kept: list[Run] = []
+    unrelated: list[Run] = []
+    for run in runs:
+        if has_key(run) or groups.RUN in by:
+            kept.append(run)
+        elif frozenset(run.config.items()) not in covered:
+            keys = {each for each in run.log.curves if not each.startswith(NONFINITE)}
+            is_alike = not keys or not their_keys.isdisjoint(keys)
+            (kept if is_alike and not run.config.keys().isdisjoint(by) else unrelated).append(run)
+    if unrelated:
+        warnings.warn(
+            f"{len(unrelated)} run(s) that log other keys than {key!r} are left out, such as "
+            f"{unrelated[0].name!r}.",
+            stacklevel=1,
+        )
+    return kept, key
+
+
+def _score_range(normalize: Normalize, task: Any) -> tuple[float, float]:
+    if normalize is None:
+        return 0.0, 1.0
+    pair: Any = normalize
+    if isinstance(normalize, Mapping):
+        if task is None:
+            raise ValueError("normalize maps tasks to scores, so it needs task. Or give one pair.")
+        if not (found := matching(task, normalize)):
+            raise KeyError(f"normalize has no (low, high) scores for the task {task!r}.")
+        pair = normalize[found[0]]
+    try:
+        low, high = map(float, pair)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if low == high or not math.isfinite(high - low):
+        raise ValueError(f"normalize needs two different finite scores, but got {pair!r}.")
+    return low, high
+
+
+def _score(run: Run, key: str, start: float, end: int, low: float, high: float) -> Scored:
+    steps, values = run.log.curves.get(key, (np.empty(0, int), np.empty(0)))
+    steps, values = steps[steps <= end], (values[steps <= end] - low) / (high - low)
+    skipped = skipped_values(run.log.curves, key)[0]
+    skipped = skipped[skipped <= end]
+    final, is_finite = values[steps > start], np.isfinite(values)
+    ends_in_nan = skipped.size and steps.size and skipped[-1] > steps[-1]
+    has_score = final.size and np.isfinite(final).all() and not ends_in_nan
+    return Scored(
+        final.mean() if has_score else math.nan,
+        (steps[is_finite], values[is_finite]),
+        is_incomplete=not final.size,
+        has_nonfinite=bool(skipped.size or not is_finite.all()),
+    )
+
+
+def _warn_of_gaps(
+    group: str, scores: Scores, key: str, windows: dict[Any, tuple[float, int]]
+) -> None:
+    tasks = dict(zip(windows, scores.tasks, strict=True))
+    if missing := [name for name, runs in tasks.items() if not runs]:
+        message = f"{group!r} has no run of the task {missing[0]!r}, so it has no score."
+    elif len(counts := sorted(set(map(len, scores.tasks)))) > 1:
+        message = (
+            f"{group!r} has from {counts[0]} to {counts[-1]} runs of each task, so its "
+            "interquartile mean leans toward the tasks with more."
+        )
+    elif all(run.is_incomplete and not run.has_nonfinite for run in scores.runs):
+        start, end = next(iter(windows.values()))
+        message = (
+            f"No run of {group!r} has {key!r} in steps {max(0, start + 1):,} to {end:,}, so it "
+            "has no score. Choose other steps with until and last."
+        )
+    else:
+        return
+    warnings.warn(message, stacklevel=1)

@@ -1,0 +1,249 @@
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxmetrics as jm
+from jaxmetrics.analysis import bootstrap
+from jaxmetrics.analysis.comparison_plot import plot_comparison
+from tests.analysis.rliable_answers import ANSWERS, THRESHOLDS
+from tests.analysis.sweeps import log, run_frame, score_frame
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CASES = json.loads(ANSWERS.read_text())["cases"]
+SCORES = ["iqm", "low", "high", "mean", "median", "curve_mean"]
+RAMP = {step: step for step in range(1, 101)}
+
+
+def compare(*runs, **options):
+    return jm.compare(pd.concat(runs), "return", **{"by": "algo"} | options)
+
+
+@pytest.mark.parametrize("case", CASES, ids=["3 by 5", "5 by 7", "10 by 26"])
+def test_agrees_with_rliable(case):
+    runs = score_frame({name: each["scores"] for name, each in case.items()})
+    table = compare(runs, task="env", baseline="a")
+    assert list(table) == ["runs", *SCORES, "incomplete", "nonfinite", "p_better"]
+    panel = plot_comparison(runs, "return", by="algo", task="env", kind="profile").axes[0]
+    for (name, expected), line, band in zip(
+        case.items(), panel.lines, panel.collections, strict=True
+    ):
+        row, (low, high) = table.loc[name], expected["interval"]
+        for column in ("iqm", "mean", "median", "p_better"):
+            assert row[column] == pytest.approx(expected[column], rel=1e-12)
+        assert [row.low, row.high] == pytest.approx([low, high], abs=0.02 * (high - low))
+
+        x, y = line.get_data()
+        shares = y[np.searchsorted(x[1:], THRESHOLDS)]
+        assert shares == pytest.approx(expected["profile"])
+        heights = np.linspace(-0.01, 1.01, 2000)
+        for at, share, *ends in zip(THRESHOLDS, shares, *expected["profile_interval"], strict=True):
+            inside = heights[band.get_paths()[0].contains_points([(at, h) for h in heights])]
+            found = inside[[0, -1]] if inside.size else [share, share]
+            assert list(found) == pytest.approx(ends, abs=1 / row.runs + 1e-3)
+
+
+@pytest.mark.parametrize(("seeds", "tasks", "least"), [(10, 8, 0.9), (30, 1, 0.9), (3, 8, 0.8)])
+def test_intervals_cover_the_true_value(seeds, tasks, least):
+    random = np.random.default_rng(0)
+    difficulty = random.normal(0, 0.7, (tasks, 1))
+    truth = stats.trim_mean(random.lognormal(difficulty, 0.5, (tasks, 100_000)), 0.25, axis=None)
+    covered = []
+    for scores in random.lognormal(difficulty, 0.5, (400, tasks, seeds)):
+        low, high = bootstrap.stratified_interval(scores, bootstrap.interquartile_mean, 1000)
+        covered.append(low <= truth <= high)
+    assert least <= np.mean(covered) <= 0.98
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_sweep_agrees_with_pandas(seed):
+    random = np.random.default_rng(seed)
+    runs = pd.concat(
+        run_frame(
+            f"{algo}{env}{seed}",
+            {step: random.normal() for step in {*random.integers(1, end, 60), end - seed}},
+            algo=algo,
+            env=env,
+            seed=seed,
+        )
+        for algo in "ab"
+        for env, end in {"short": 200, "long": 1000}.items()
+        for seed in range(5)
+    ).sample(frac=1, random_state=seed)
+    ranges = {"short": (-1, 2), "long": (5, -5)}
+    table = compare(runs, task="env", last=0.25, normalize=ranges)
+    final = runs[runs.step > 0.75 * runs.groupby("config/env").step.transform("max")]
+    scores = final.groupby(["config/algo", "config/env", "run"])["return"].mean()
+    for algo in "ab":
+        scaled = [(scores[algo, env] - low) / (high - low) for env, (low, high) in ranges.items()]
+        assert table.iqm[algo] == pytest.approx(stats.trim_mean(scaled, 0.25, axis=None))
+        assert table["mean"][algo] == pytest.approx(np.mean(scaled))
+    again = compare(runs.iloc[::-1], task="env", last=0.25, normalize=ranges)
+    pd.testing.assert_frame_equal(again, table)
+
+
+@pytest.mark.parametrize(
+    ("options", "score", "curve_mean"),
+    [
+        ({}, 95.5, 50.5),
+        ({"last": 1}, 50.5, 50.5),
+        ({"until": 10, "last": 0.3}, 9, 5.5),
+        ({"normalize": (0, -1)}, -95.5, -50.5),
+    ],
+)
+def test_scored_steps(options, score, curve_mean):
+    row = compare(run_frame("r", RAMP, algo="a"), **options).loc["a"]
+    assert (row.iqm, row.curve_mean) == (score, curve_mean)
+    assert math.isnan(row.low)  # one run shows no spread
+
+
+def test_curve_mean_does_not_favour_steps_that_were_logged_often():
+    dense_start = dict.fromkeys(range(1, 51), 0) | {100: 1}
+    assert compare(run_frame("r", dense_start, algo="a")).curve_mean["a"] == 0.5
+
+
+def test_median_of_one_task_is_that_of_its_runs():
+    row = compare(score_frame({"a": [[1], [2], [4], [100]]})).loc["a"]
+    assert (row.runs, row.iqm, row["mean"], row["median"]) == (4, 3, 26.75, 3)
+
+
+def test_steps_to_threshold():
+    runs = [run_frame(f"a{k}", {s: k * s for s in RAMP}, algo="a") for k in (0, 1, 2)]
+    table = compare(*runs, run_frame("b", {100: 0}, algo="b"), threshold=30)
+    assert table.steps_to_threshold.tolist() == [30, math.inf]
+
+
+@pytest.mark.parametrize(
+    ("points", "skipped_at", "flags", "has_score"),
+    [
+        ({10: 500}, None, (1, 0), False),
+        ({10: None}, None, (1, 0), False),
+        ({10: 500, 100: None}, 100, (1, 1), False),
+        ({95: 500, 100: None}, 100, (0, 1), False),
+        ({10: 500, 100: math.inf}, None, (0, 1), False),
+        ({10: math.inf, 100: 5}, None, (0, 1), True),
+        ({10: None, 100: 5}, 10, (0, 1), True),
+    ],
+    ids=["stopped", "no value", "diverged", "diverged late", "inf", "early inf", "early NaN"],
+)
+def test_an_unhealthy_run_is_flagged(points, skipped_at, flags, has_score):
+    unhealthy = run_frame("bad", points, algo="a", seed=9)
+    unhealthy["_nonfinite/return"] = np.where(unhealthy.step == skipped_at, 3, 0)
+    healthy = [run_frame(f"{a}{n}", RAMP, algo=a, seed=n) for a in "ab" for n in range(4)]
+    table = compare(unhealthy, *healthy, baseline="b", threshold=3)
+    row = table.loc["a"]
+    assert (row.runs, row.incomplete, row.nonfinite) == (5, *flags)
+    assert set(row[[*SCORES, "p_better", "steps_to_threshold"]].notna()) == {has_score}
+    assert table.loc["b"].notna().all()
+
+
+def test_runs_that_all_diverged_are_not_scored_by_their_healthy_stretch(tmp_path):
+    with jm.Reporter([jm.writers.Jsonl(tmp_path)]) as reporter:
+        for step, loss in enumerate([2.0, 1.0, math.nan, math.nan], 1):
+            reporter.report(jm.Metrics({"loss": jm.Summary()}).update({"loss": loss}), step)
+    row = jm.compare(tmp_path, "loss/mean", by="run").iloc[0]
+    assert (math.isnan(row.iqm), row.incomplete, row.nonfinite) == (True, 1, 1)
+
+
+def test_gaps_in_a_benchmark_warn():
+    runs = score_frame({"a": np.ones((2, 2)), "b": np.ones((2, 1))})
+    with pytest.warns(UserWarning, match="'b' has no run of the task 1"):
+        table = compare(runs, task="env")
+    assert (table.iqm.isna().tolist(), table.incomplete.tolist()) == ([False, True], [0, 1])
+    with pytest.warns(UserWarning, match="from 1 to 2 runs of each task"):
+        compare(runs.iloc[:3], task="env")
+    with pytest.warns(UserWarning, match="in steps 901 to 1,000"):
+        assert compare(runs.iloc[4:], until=1000).incomplete["b"] == 2
+
+
+def test_own_configs_must_match_and_the_jobs_should(tmp_path):
+    for seed, lr in enumerate([0.1, 0.2]):
+        job = {"algo": "a", "host": f"node{seed}"}
+        log(tmp_path, {1: seed}, config=job, run_config={"lr": lr, "seed": seed})
+        log(tmp_path, {1: seed}, config=job, run_config={"lr": 0.3, "seed": seed})
+    for runs in (tmp_path, jm.read_runs(tmp_path)):
+        with pytest.raises(ValueError, match=r"differ in 'lr' \(0.1, 0.2\).*Add 'lr' to by"):
+            jm.compare(runs, "return", by="algo")
+        with pytest.warns(UserWarning, match="'lr=0.3' are pooled.*differ in 'host'"):
+            table = jm.compare(runs, "return", by="lr", baseline=np.float32(0.3).item())
+        assert table.runs.to_dict() == {0.1: 1, 0.2: 1, 0.3: 2}
+        assert table.p_better.tolist() == [0.25, 0.75, 0.5]
+
+
+def test_runs_with_other_names(tmp_path):
+    for name in ("ppo", "dqn"):
+        log(tmp_path, {1: len(name)}, run=name, run_config={"opt/lr": 0.1, "seed": 0})
+    log(tmp_path, {1: 0}, run="train", key="loss", run_config={"opt/lr": 0.1, "seed": 0})
+    with pytest.warns(UserWarning, match="both have seed 0. Add 'run' to by"):
+        assert jm.compare(tmp_path, "return", by="opt/lr").runs.tolist() == [2]
+    with pytest.warns(UserWarning, match="No run of 'train"):
+        table = jm.compare(tmp_path, "return", by=["run", "opt/lr"], baseline=("dqn", 0.1))
+    assert table.index.tolist() == [("dqn", 0.1), ("ppo", 0.1), ("train", 0.1)]
+
+
+def test_a_baseline_without_a_config_gets_its_own_row(tmp_path):
+    log(tmp_path, {10: 5}, run_config={"lr": 0.1})
+    log(tmp_path, {10: 5}, key="compile_seconds")
+    for seed in (1, 2):
+        (tmp_path / f"sb3_seed{seed}.csv").write_text(f"step,return\n10,{seed}\n")
+    for runs in (tmp_path, jm.read_runs(tmp_path)):
+        with pytest.warns(UserWarning, match="1 run.* other keys than 'return' are left out"):
+            table = jm.compare(runs, "return", by="lr", baseline="sb3")
+        assert table.iqm.to_dict() == {0.1: 5, "sb3": 1.5}
+
+
+def test_configs_that_are_lists_or_none(tmp_path):
+    for seed, config in enumerate([[64, 64], [64, 64], [32], None]):
+        log(tmp_path / f"job{seed}", {1: seed}, config={"layers": config, "seed": seed})
+    for runs in (tmp_path, jm.read_runs(tmp_path)):
+        table = jm.compare(runs, "return", by="layers", baseline=(32,))
+        assert table.iqm.to_dict() == {(32,): 2, (64, 64): 0.5, None: 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"by": "alog"}, KeyError, "Did you mean 'algo'"),
+        ({"by": []}, ValueError, "by is empty"),
+        ({"task": "algo"}, ValueError, "both the task and in by"),
+        ({"task": None}, ValueError, "differ in 'env'"),
+        ({"last": 10}, ValueError, "share of the steps"),
+        ({"baseline": "c"}, KeyError, "not one of the rows: 'a'"),
+        ({"normalize": {0: (0, 1)}}, KeyError, "for the task 1"),
+        ({"normalize": (1, 1)}, ValueError, "two different finite scores"),
+        ({"threshold": math.nan}, ValueError, "finite number"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        compare(score_frame({"a": np.ones((2, 2))}), **{"task": "env"} | options)
+
+
+def test_bad_frames():
+    runs = run_frame("r", RAMP, algo="a")
+    with pytest.raises(KeyError, match="Did you mean 'return'"):
+        jm.compare(runs, "retrun", by="algo")
+    with pytest.raises(ValueError, match="two rows for the run 'r' at step 1"):
+        compare(runs, runs)
+    with pytest.raises(ValueError, match="no column 'step'"):
+        compare(runs.drop(columns="step"))
+    with pytest.raises(ValueError, match="no runs"):
+        compare(runs.iloc[:0])
+    with pytest.raises(ValueError, match="'r' has no config entry 'env'"):
+        compare(runs, run_frame("s", RAMP, algo="a", env="pong"), task="env")
+
+
+def test_interval_plot_shows_the_table():
+    scores = np.random.default_rng(0).normal(size=(2, 5, 3))
+    runs = score_frame({"a": scores[0], "b": scores[1], "c": np.full((1, 3), math.inf)})
+    table = compare(runs, task="env")
+    (panel,) = plot_comparison(runs, "return", by="algo", task="env").axes
+    assert [label.get_text() for label in panel.get_yticklabels()] == ["a", "b", "c"]
+    np.testing.assert_equal([line.get_xdata()[0] for line in panel.lines], table.iqm.to_numpy())
+    bars = [bar.get_paths()[0].get_extents().intervalx for bar in panel.collections[:2]]
+    np.testing.assert_allclose(bars, table[["low", "high"]][:2])
+    assert panel.texts[0].get_text() == "c: no score; of 3 runs, 3 with non-finite values"
