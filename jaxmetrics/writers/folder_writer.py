@@ -26,7 +26,7 @@ class _SharedLog:
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     log: Log | None = None
     resume_step: int | None = None
-    # The first step since the log was resumed, and each key's furthest.
+    # The first step since the log was resumed, and each key's latest.
     first_step: int | None = None
     reached: dict[str, int] = dataclasses.field(default_factory=dict)
 

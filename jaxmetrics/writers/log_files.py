@@ -81,6 +81,11 @@ class RemoteLog(Log):
         atexit.register(self.close, waits=False)
 
     def append(self, data: bytes) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"{self.location} belongs to the process that this one was forked from. Give this "
+                "process a run or a folder of its own."
+            )
         with self._lock:
             super().append(data)
             self._has_changed = True
@@ -97,6 +102,8 @@ class RemoteLog(Log):
             self._attachments.add(name)
 
     def flush(self, *, waits: bool = True) -> None:
+        if os.getpid() != self._process:
+            return
         try:
             patiently(self.location, self._upload) if waits else self._upload()
         except Exception as error:

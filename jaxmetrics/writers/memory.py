@@ -6,6 +6,12 @@ from jaxmetrics.core.record import Record
 class Memory:
     """Keeps every record, for tests and notebooks.
 
+    >>> memory = jm.writers.Memory()
+    >>> with jm.Reporter([memory]) as reporter:
+    ...     reporter.write({"loss": 0.5}, 10)
+    >>> [(record.step, record.results) for record in memory.records]
+    [(10, {'loss': 0.5})]
+
     Attributes:
         records: The records, unchanged and in the order in which they came.
     """

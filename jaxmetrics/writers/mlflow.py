@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import posixpath
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,14 @@ from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import Outcome, Record, RunId, run_id
 from jaxmetrics.writers import configs
 from jaxmetrics.writers.charts import charts
-from jaxmetrics.writers.folders import digest, run_digest, run_name
+from jaxmetrics.writers.folders import run_digest, run_name
 from jaxmetrics.writers.json_format import dumps, to_json
+from jaxmetrics.writers.mlflow_names import artifact_name, metric_name, new_parameters
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
 from jaxmetrics.writers.results import Result, results_of
 from jaxmetrics.writers.videos import Video, checked_fps
 
-# What MLflow takes on every platform, as characters to replace and a length in bytes.
-# An image's key is restricted further, and becomes part of a long file name.
-_METRIC_RULE = re.compile(r"[^\w/. -]"), 250
-_ARTIFACT_RULE = re.compile(r"[^\w/. -]", re.ASCII), 120
-_LONGEST_PARAMETER = 6000
 _PARENT_TAG = "mlflow.parentRunId"
 _RUN_TAG = "jaxmetrics.run"  # tells runs apart whose names are the same
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -84,7 +79,7 @@ class Mlflow:
         for result in results_of(record):
             if result.kind in ("scalar", "array"):
                 metrics += [
-                    self._mlflow.entities.Metric(_name(key, *_METRIC_RULE), number, millis, step)
+                    self._mlflow.entities.Metric(metric_name(key), number, millis, step)
                     for key, number in charts(result)
                 ]
             else:
@@ -125,26 +120,17 @@ class Mlflow:
         return [child for page in pages for child in page]
 
     def _log_parameters(self, mlflow_id: str, record: Record) -> None:
-        """A parameter cannot change, so another value goes beside it as `<name>.changed_1`."""
         stored = self._client.get_run(mlflow_id).data.params
-        new, changes = [], []
-        for key, value in configs.dashboard_config(record).items():
-            name, text, old = _name(key, *_METRIC_RULE), str(value)[:_LONGEST_PARAMETER], None
-            for number in range(1, len(stored) + 1):
-                if name not in stored:
-                    break
-                old, name = stored[name], _name(f"{key}.changed_{number}", *_METRIC_RULE)
-            if old is None or not configs.is_same(_parsed(old), _parsed(text)):
-                new.append(self._mlflow.entities.Param(name, text))
-                changes += [] if old is None else [f"{key} was {old} and is {text}"]
-        self._client.log_batch(mlflow_id, params=new, synchronous=True)
+        new, changes = new_parameters(stored, configs.dashboard_config(record))
+        parameters = [self._mlflow.entities.Param(*each) for each in new.items()]
+        self._client.log_batch(mlflow_id, params=parameters, synchronous=True)
         if changes:
             kept_in = "its parameters, the new values as <name>.changed_1 and so on"
-            configs.warn_of_changes(f"MLflow run {mlflow_id}", ", ".join(changes), kept_in)
+            configs.warn_of_changes(f"MLflow run {mlflow_id}", changes, kept_in)
 
     def _log_artifacts(self, mlflow_id: str, result: Result, step: int, millis: int) -> None:
         key, kind, value, edges, _ = result
-        path = f"{_name(key, *_ARTIFACT_RULE)}/{step}"
+        path = f"{artifact_name(key)}/{step}"
         if kind == "text":
             for _, text in charts(result):
                 self._client.log_text(mlflow_id, text, f"texts/{path}.txt")
@@ -158,7 +144,7 @@ class Mlflow:
                 self._client.log_image(
                     mlflow_id,
                     self._pillow.fromarray(picture.pixels),
-                    key=_name(name, *_ARTIFACT_RULE),
+                    key=artifact_name(name),
                     step=step,
                     timestamp=millis,
                     synchronous=True,
@@ -201,23 +187,6 @@ class Mlflow:
         if found := self._client.get_experiment_by_name(name):
             return found.experiment_id
         return self._client.create_experiment(name)
-
-
-def _name(key: str, unsafe: re.Pattern[str], longest: int) -> str:
-    """The key if MLflow takes it, or else a likeness with a digest that keeps it distinct."""
-    is_plain_path = posixpath.normpath(key) == key and key != "." and not key.startswith("..")
-    if is_plain_path and not unsafe.search(key) and len(key.encode()) <= longest:
-        return key
-    likeness = unsafe.sub("_", key if is_plain_path else key.replace(".", "_"))
-    suffix = f"-{digest(key)}"
-    return likeness.encode()[: longest - len(suffix)].decode(errors="ignore") + suffix
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return text
 
 
 def _require(module: str) -> Any:

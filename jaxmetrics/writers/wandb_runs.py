@@ -10,7 +10,7 @@ from typing import Any
 from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import RunId
 from jaxmetrics.writers import storage
-from jaxmetrics.writers.folders import run_digest, run_name
+from jaxmetrics.writers.folders import digest, run_digest, run_name
 
 _starting = threading.Lock()
 _ids_in_use: set[str] = set()
@@ -25,7 +25,8 @@ class RunStarter:
 
     def start(self, run: RunId, given: Any) -> Any:
         """A new or resumed W&B run, beside the user's `given` one if there is one."""
-        options = ({} if given is None else _sibling_options(given)) | self._options
+        name = self._options.get("name")
+        options = ({} if given is None else _sibling_options(given, name)) | self._options
         with _starting:
             shared = self._wandb.setup().settings
             settings = self._settings(shared, options)
@@ -57,14 +58,14 @@ class RunStarter:
             storage.replace(file, [theirs])
 
     def _start_under_agent(
-        self, shared: Any, options: dict[str, Any], digest: str, taken: set[str]
+        self, shared: Any, options: dict[str, Any], suffix: str, taken: set[str]
     ) -> Any:
         """An agent waits for a run with its id, and W&B ignores `id=` in favour of that."""
         options.pop("id", None)
         agents_id = shared.run_id
         try:
             if agents_id in taken:
-                shared.run_id = f"{agents_id}-{digest}"
+                shared.run_id = f"{agents_id}-{suffix}"
             return self._init(options)
         finally:
             shared.run_id = agents_id
@@ -89,13 +90,13 @@ class RunStarter:
         return json.loads(file.read_bytes())["run_id"]
 
 
-def _sibling_options(run: Any) -> dict[str, Any]:
+def _sibling_options(run: Any, name: str | None) -> dict[str, Any]:
     """What puts a new run beside the user's, resumes it with that one, and keeps it offline too."""
     return {
         "project": run.project or None,
         "entity": run.entity or None,
-        "id": run.id,
-        "resume": "allow",
+        "id": run.id if name is None else f"{run.id}-{digest(name)}",
+        "resume": None if run.offline and not run.settings.resume else "allow",
         "name": run.name,
         "group": run.group or run.name or run.id,
         "job_type": run.job_type or None,
