@@ -40,8 +40,8 @@ def read_config(folder: Location) -> StoredConfig | None:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["version"]) <= VERSION:
-            configs = (_from_json(dict(fields[name])) for name in ("run_config", "config"))
-            return StoredConfig(fields["run"], *configs, _from_json(list(fields["earlier"])))
+            own, config = (_from_json(dict(fields[name])) for name in ("run_config", "config"))
+            return StoredConfig(fields["run"], own, config, _from_json(list(fields["earlier"])))
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:

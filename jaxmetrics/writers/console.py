@@ -71,7 +71,7 @@ class Console:
     ) -> None:
         if total is not None and not (isinstance(total, numbers.Real) and 1 <= total < math.inf):
             raise ValueError(f"total must be the last step, at least 1, but got {total!r}.")
-        if not (isinstance(min_seconds, numbers.Real) and min_seconds >= 0):
+        if not (isinstance(min_seconds, float | numbers.Real) and min_seconds >= 0):
             raise ValueError(f"min_seconds must be 0 or more, but got {min_seconds!r}.")
         self._total = None if total is None else int(total)
         keys = [keys] if isinstance(keys, str) else keys

@@ -46,7 +46,8 @@ class _SharedLog:
 _shared_logs: dict[tuple[Location, type], _SharedLog] = {}
 _config_locks: dict[Location, threading.Lock] = {}
 if hasattr(os, "register_at_fork"):  # the parent's locks and timers are of no use to a child
-    os.register_at_fork(after_in_child=lambda: (_shared_logs.clear(), _config_locks.clear()))
+    os.register_at_fork(after_in_child=_shared_logs.clear)
+    os.register_at_fork(after_in_child=_config_locks.clear)
 
 
 class FolderWriter(abc.ABC):
@@ -59,7 +60,8 @@ class FolderWriter(abc.ABC):
         resume_step: int | None = None,
         upload_seconds: float = 15,
     ) -> None:
-        if not (isinstance(upload_seconds, numbers.Real) and 0 < upload_seconds < math.inf):
+        is_number = isinstance(upload_seconds, numbers.Real)
+        if not (is_number and 0 < upload_seconds < math.inf):
             raise ValueError(f"upload_seconds must be above 0, but got {upload_seconds!r}.")
         self._resume_step = check_resume_step(resume_step)
         self._folder = checked_folder(folder)

@@ -117,10 +117,9 @@ def is_torn(data: bytes) -> bool:
 
 
 def _results(line: dict[str, Any], folder: Location | None) -> Iterable[Result]:
-    kinds, edges, labels, texts, files = (
-        _field(line, name, dict) if name in line else {}
-        for name in ("kinds", "edges", "labels", "texts", "files")
-    )
+    optional = ("kinds", "edges", "labels", "texts", "files")
+    line = {name: {} for name in optional} | line
+    kinds, edges, labels, texts, files = (_field(line, name, dict) for name in optional)
     values = {key: _from_json(key, value) for key, value in _field(line, "results", dict).items()}
     if folder is not None:
         values |= {key: array_files.read(folder, name) for key, name in files.items()}

@@ -39,6 +39,6 @@ class Video(NamedTuple):
 
 def checked_fps(fps: float) -> float:
     """The setting, if a GIF can keep it."""
-    if not (isinstance(fps, numbers.Real) and 0.01 <= fps <= _MOST_FPS):
+    if not (isinstance(fps, float | numbers.Real) and 0.01 <= fps <= _MOST_FPS):
         raise ValueError(f"fps must be from 0.01 to {_MOST_FPS}, but got {fps!r}.")
     return float(fps)
