@@ -1,0 +1,79 @@
+import concurrent.futures
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import jaxmetrics as jm
+from jaxmetrics.host.checkpoints import from_checkpoint, to_checkpoint
+from tests.writers.bucket import bucket  # noqa: F401
+
+SAMPLE = Path(__file__).parents[1] / "data" / "formats" / "orbax-by-key-v1"
+
+
+def test_the_orbax_sample_opens_whole():
+    declared = {"steps": jm.Counter(), "loss": jm.Mean(), "recent": jm.Window(3, reduce=None)}
+    like = jm.Metrics(declared)
+    with ocp.StandardCheckpointer() as checkpointer:
+        tree = checkpointer.restore(SAMPLE, {"metrics": to_checkpoint(like)})
+    results = jm.summarize(from_checkpoint(tree["metrics"], like))
+    np.testing.assert_equal(results, {"loss": 3, "recent": [2, 4, 5], "steps": 4 * 10**9})
+
+
+@pytest.mark.parametrize("way", ["target", "abstract", "partial", "flax"])
+def test_adding_a_key_between_restarts_keeps_the_others(tmp_path, way):
+    saved = jm.Metrics({"steps": jm.Counter(), "old": jm.Mean()}).update({"steps": 2**31 - 1})
+    like = jm.Metrics({"games": jm.Counter(), "steps": jm.Counter(), "new": jm.Window(50)})
+    tree, target = ({"w": np.ones(2), "metrics": to_checkpoint(x)} for x in (saved, like))
+    if way == "flax":
+        restored = serialization.from_bytes(target, serialization.to_bytes(tree))
+    else:
+        with ocp.CheckpointManager(tmp_path) as manager:
+            manager.save(0, args=ocp.args.StandardSave(tree))
+        arguments = {
+            "target": ocp.args.StandardRestore(target),
+            "abstract": ocp.args.StandardRestore(jax.eval_shape(lambda: target)),
+            "partial": ocp.args.PyTreeRestore(target, partial_restore=True),
+        }
+        with ocp.CheckpointManager(tmp_path) as manager:
+            restored = manager.restore(0, args=arguments[way])
+    with pytest.warns(UserWarning, match=r"Dropped the keys \['old'\]"):
+        results = jm.summarize(from_checkpoint(restored["metrics"], like))
+    np.testing.assert_equal(results, {"games": 0, "new": np.nan, "steps": 2**31 - 1})
+
+
+def test_a_wrong_or_cut_tree_raises():
+    metrics = jm.Metrics().log("x", 1.0)
+    with pytest.raises(TypeError, match="to_checkpoint"):
+        from_checkpoint(metrics, metrics)
+    with pytest.raises(ValueError, match="cut short"):
+        from_checkpoint(jax.tree.map(lambda x: x[:-9], to_checkpoint(metrics)), metrics)
+    with pytest.raises(ValueError, match="was saved as"):
+        from_checkpoint(to_checkpoint(metrics), jm.Metrics({"x": jm.Sum()}))
+
+
+@pytest.mark.parametrize("spelling", [str, Path])
+def test_a_url_is_saved_in_the_bucket(bucket, spelling, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    metrics = jm.Metrics().log("x", 2.0)
+    with pytest.raises(FileNotFoundError):
+        jm.load(f"{bucket}/run/metrics.npz", metrics)
+    jm.save(spelling(f"{bucket}/run/metrics.npz"), metrics)
+    assert jm.summarize(jm.load(f"{bucket}/run/metrics.npz", metrics)) == {"x": 2}
+    assert not list(tmp_path.iterdir())
+
+
+def test_threads_that_save_to_one_path_leave_one_whole_file(tmp_path):
+    states = [jm.Metrics().log("x", jnp.arange(1.0 + n), jm.Window(500)) for n in (0, 400)]
+
+    def save_and_load(state):
+        jm.save(tmp_path / "metrics.npz", state)
+        return jm.summarize(jm.load(tmp_path / "metrics.npz", state))["x"]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(save_and_load, 30 * states)) <= {0, 200}
+    assert [path.name for path in tmp_path.iterdir()] == ["metrics.npz"]
