@@ -4,7 +4,9 @@ import contextlib
 import functools
 import io
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,24 +16,23 @@ import timing
 
 import jaxmetrics as jm
 
+ENVIRONMENTS = 32, 128
 CADENCES = ppo.REPORT_EVERY, 1  # updates between reports
 UPDATES = 2 * ppo.REPORT_EVERY  # in a turn; short turns let the least drift into a pair
 ROUNDS = 81
 
 
-def main() -> None:
-    jax.config.update("jax_num_cpu_devices", 2)
-    devices = int(np.gcd(jax.local_device_count(), ppo_agent.NUM_ENVS))
-    state = ppo.start_all(devices, seeds=1)
+def measure(devices: int, num_envs: int) -> dict[str, list[float]]:
+    """The seconds of each turn, by what is logged."""
+    state = ppo.start_all(devices, 1, num_envs)
     logged_step = ppo.parallel(ppo.train_step, seeds=1)
     bare_step = ppo.parallel(lambda agent: ppo_agent.update(agent, "device")[0], seeds=1)
 
-    def bare() -> ppo_agent.Agent:
-        agent = state[0]
+    def unreported(step: Callable[[Any], Any], current: Any) -> Any:
         for _ in range(UPDATES):
-            agent, previous = bare_step(agent), agent
+            current, previous = step(current), current
             jax.block_until_ready(previous)
-        return agent
+        return current
 
     def logged(cadence: int) -> ppo_agent.Agent:
         ppo.REPORT_EVERY = cadence
@@ -39,6 +40,7 @@ def main() -> None:
         reporter.flush()
         return agent
 
+    bare = functools.partial(unreported, bare_step, state[0])
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
@@ -46,17 +48,23 @@ def main() -> None:
     ):
         jax.tree.map(np.testing.assert_array_equal, logged(1).params, bare().params)
         steps, _ = jm.read_run(folder)["loss/value"]
-        assert steps[-1] == UPDATES * ppo_agent.ROLLOUT_STEPS * ppo_agent.NUM_ENVS
-        runs = {str(n): functools.partial(logged, n) for n in CADENCES}
-        times = timing.take_turns({"no metrics": bare, **runs}, ROUNDS)
-    rows = [
-        [
-            name,
-            timing.duration(np.divide(x, UPDATES)),
-            f"{timing.ratio(x, times['no metrics']):.3f}",
-        ]
-        for name, x in times.items()
-    ]
-    timing.show(
-        f"PPO on {devices} devices", ["Updates per report", "Time per update", "Ratio"], rows
-    )
+        assert steps[-1] == UPDATES * ppo_agent.ROLLOUT_STEPS * num_envs
+        runs = {
+            "no metrics": bare,
+            "no reports": functools.partial(unreported, logged_step, state),
+            **{str(n): functools.partial(logged, n) for n in CADENCES},
+        }
+        return timing.take_turns(runs, ROUNDS)
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    devices = int(np.gcd(jax.local_device_count(), min(ENVIRONMENTS)))
+    rows = []
+    for num_envs in ENVIRONMENTS:
+        times = measure(devices, num_envs)
+        for name, each in times.items():
+            ratio = timing.ratio(each, times["no metrics"])
+            rows.append([num_envs, name, timing.duration(np.divide(each, UPDATES)), f"{ratio:.3f}"])
+    header = ["Environments", "Updates per report", "Time per update", "Ratio"]
+    timing.show(f"PPO on {devices} devices", header, rows)

@@ -21,6 +21,8 @@ _MOST_CURVES = 64  # a larger grid of numbers reads better as a picture
 
 def infer_kind(value: Any) -> Kind:
     """The kind of a value that came without one."""
+    if isinstance(value, float | int):  # the usual case, for which NumPy is slow
+        return "scalar"
     if isinstance(value, list | tuple):
         return "series"
     shape = np.shape(value)

@@ -71,7 +71,7 @@ def _by_lane(name: str, value: Any, shape: tuple[int, ...]) -> Any:
             "value for each run, or a tuple for one setting such as the widths of layers."
         )
     if is_traced:
-        return array.reshape(())
+        return jax.lax.stop_gradient(array.reshape(()))
     lanes = np.broadcast_to(array if fits else array.reshape(()), shape).ravel().tolist()
     return [str(tuple(lane)) if isinstance(lane, list) else lane for lane in lanes]
 
@@ -114,4 +114,4 @@ def _fields(node: Any) -> Mapping[Any, Any] | None:
         return vars(node)
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return node._asdict()
-    return dict(node.items()) if hasattr(node, "items") else None
+    return dict(node.items()) if callable(getattr(node, "items", None)) else None

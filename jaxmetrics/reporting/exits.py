@@ -34,17 +34,22 @@ class ExitHooks:
     def __init__(self, drain: Callable[[], None], close: Callable[[], None]) -> None:
         self._drain, self._close = drain, close
         self._earlier_errors = _errors()
-        self._ctrl_c: KeyboardInterrupt | None = None
+        self._is_told = False
+        self._told: BaseException | None = None
         _unclosed.append(self)
         atexit.register(close)
         self._finalizer = None
         if multiprocessing.parent_process():  # a forked child ends without running `atexit`
             self._finalizer = multiprocessing.util.Finalize(None, close, exitpriority=100)
 
+    def tell(self, error: BaseException | None) -> None:
+        """Notes what has ended the job, where that is known for certain."""
+        self._is_told, self._told = True, error
+
     def error(self) -> BaseException | None:
-        """The exception that is being handled or has ended the program, if it is a new one."""
+        """What was told, or else a new exception that is being handled or ended the program."""
         new = (x for x in _errors() if not any(x is old for old in self._earlier_errors))
-        return next(new, self._ctrl_c)
+        return self._told if self._is_told else next(new, None)
 
     def cancel(self) -> None:
         with contextlib.suppress(ValueError):  # two threads may close at once
@@ -58,7 +63,7 @@ class ExitHooks:
             with contextlib.suppress(Exception):  # closing meets it again, and raises it
                 self._drain()
         except KeyboardInterrupt as error:
-            self._ctrl_c = error
+            self.tell(error)
 
 
 def _errors() -> list[BaseException]:

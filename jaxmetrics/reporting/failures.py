@@ -30,13 +30,14 @@ class Failures:
         if self._only_warn and isinstance(error, Exception):
             self.count(f"Errors while {activity}", f"The Reporter met {error!r} while {where}.")
         else:
-            error.add_note(f"The Reporter met this while {where}, and carried on.")
-            self.keep(error)
+            self.keep(error, f"The Reporter met this while {where}, and carried on.")
 
-    def keep(self, error: BaseException) -> None:
+    def keep(self, error: BaseException, note: str = "") -> None:
         """Has the caller's next call raise the error."""
         with self._lock:
             if self._first is None:
+                if note:
+                    error.add_note(note)
                 self._first = error
             else:
                 self._later += 1

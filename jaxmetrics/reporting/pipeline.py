@@ -53,7 +53,7 @@ class Pipeline:
         self._patience = CLOSE_PATIENCE if only_warn else math.inf
         self._process = os.getpid()
         self._is_closed = False
-        self._exit = exits.ExitHooks(self._drain_at_exit, self.close)
+        self.exit = exits.ExitHooks(self._drain_at_exit, self.close)
 
     def check_usable(self) -> None:
         self._check_caller()
@@ -88,7 +88,7 @@ class Pipeline:
             return
         self._check_caller()
         if not self._is_closed:
-            error = self._exit.error()
+            error = self.exit.error()
             self._hurry(error)
             try:
                 jax.effects_barrier()
@@ -139,12 +139,12 @@ class Pipeline:
 
     def _drain_at_exit(self) -> None:
         if os.getpid() == self._process:
-            self._hurry(self._exit.error())
+            self._hurry(self.exit.error())
             self._drain(self._patience)
 
     def _shut_down(self, outcome: Outcome) -> None:
         self._is_closed = True
-        self._exit.cancel()
+        self.exit.cancel()
         blank, to_writers = (
             Record(0, {}, time=time.time(), config=self._config),
             processes.is_first(),

@@ -5,22 +5,18 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import jax
 import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Kind, Record, Run, Writer
-from jaxmetrics.host import processes
-from jaxmetrics.host.results import fetch, read_copy, require_concrete
-from jaxmetrics.reporting import configs, lanes, records, request, sizes, snapshots
+from jaxmetrics.host.results import require_concrete
+from jaxmetrics.reporting import configs, lanes, reading, records, request, sizes, snapshots
 from jaxmetrics.reporting.delivery import Callback
 from jaxmetrics.reporting.pipeline import Pipeline
 from jaxmetrics.reporting.request import Keys, Request
 from jaxmetrics.reporting.streaming import Streams
 from jaxmetrics.reporting.timer import Timer
-
-_reset = jax.jit(Metrics.reset)
 
 
 class Reporter:
@@ -115,14 +111,14 @@ class Reporter:
         if not asked.step_key:
             steps = request.steps_along(request.checked_step(step), names, batch_shape)
         devices = tuple(axis for axis, name in enumerate(names) if name == "device")
-        readings = read_copy(processes.gathered(metrics, devices[0] if devices else None), devices)
         shape = tuple(n for name, n in named if name != "device")
+        readings, reset = reading.read_and_reset(metrics, devices)
         self._pipeline.read(
-            lambda: self._maker.along_axes(fetch(readings), shape, asked, steps, runs),
+            lambda: self._maker.along_axes(reading.fetched(readings), shape, asked, steps, runs),
             sizes.of_readings(readings, math.prod(shape)),
             asked,
         )
-        return _reset(metrics)
+        return reset
 
     def stream(
         self,
@@ -242,6 +238,7 @@ class Reporter:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._pipeline.exit.tell(error)
         try:
             self.close()
         except Exception as later:

@@ -4,8 +4,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 import jaxmetrics as jm
 import tests.writers.conftest  # noqa: F401  (keeps W&B offline)
 from tests.writers.stored import wandb_runs
@@ -122,4 +120,4 @@ log(reporter, range(1, 200))
     assert done.stderr.count("Traceback") == 1, done.stderr
     (stored,) = wandb_runs(tmp_path).values()
     assert stored.curves()["x"] == [(step, step) for step in range(200)]
-    assert stored.exit_code == 1
+    assert [each.exit_code for each in stored.exits] == [1]

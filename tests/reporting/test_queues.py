@@ -10,7 +10,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.reporting import pipeline
-from tests.reporting.writers import Calling, Gated, fail, steps
+from tests.reporting.writers import Calling, Gated, fail, steps, wait_until
 
 FRAME = np.zeros((1024, 1024, 3), np.uint8)
 
@@ -29,13 +29,6 @@ def handling(number, handler):
     previous = signal.signal(number, handler)
     yield
     signal.signal(number, previous)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_hung_writer_delays_no_other(hung, memory):
@@ -166,6 +159,13 @@ def test_writers_learn_how_the_job_ended(end, outcome):
     with contextlib.suppress(BaseException), contextlib.closing(jm.Reporter([by_hand])):
         end()
     assert in_block.calls == by_hand.calls == [outcome, "close"]
+
+
+def test_an_error_from_an_inner_contexts_exit_fails_the_job():
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.enter_context(jm.Reporter([told := Told()]))
+        stack.callback(fail)
+    assert told.calls == ["failed", "close"]
 
 
 def test_an_error_from_before_the_job_does_not_fail_it():

@@ -118,6 +118,20 @@ def test_reporting_under_pmap_compiles_the_step_no_more(reporter, written, metri
     assert not compiles
 
 
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("a"), jax.P(("a", "b")), jax.P("a", "b")])
+@pytest.mark.parametrize("width", [3, 20_000])  # a large state takes another way to the host
+def test_a_sharded_state_is_read_whole_and_keeps_its_sharding(reporter, written, spec, width):
+    values = np.random.default_rng(0).integers(100, size=(4, 2, width))
+    declared = jm.Metrics({"max": jm.Max(shape=(width,)), "sum": jm.Sum()})
+    state = jax.vmap(jax.vmap(lambda x: declared.update({"max": x, "sum": x})))(values)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    state = jax.device_put(state, sharding := jax.NamedSharding(mesh, spec))
+    reset = reporter.report(state, 0, axes=("device", "seed"))
+    expected = [{"max": x.max(0), "sum": x.sum()} for x in values.swapaxes(0, 1)]
+    np.testing.assert_equal([record.results for record in written()], expected)
+    assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves(reset))
+
+
 def test_against_repeats_the_values_on_other_counters(reporter, written, metrics):
     fed = metrics.update({"loss": jnp.array([2, jnp.nan]), "steps": 100, "games": 3})
     reporter.report(fed, "steps", against=["games"], prefix="train")

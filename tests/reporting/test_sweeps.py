@@ -180,6 +180,21 @@ def test_a_bad_config_raises_in_the_caller(reporter, written, config, error, mes
     assert not written()
 
 
+def test_a_config_may_be_differentiated_and_sharded(reporter, written):
+    @jax.shard_map(in_specs=jax.P("d"), out_specs=jax.P("d"))
+    def train(lr):
+        def loss(lr):
+            reporter.stream(logged(1.0), 0, config={"lr": lr})
+            return lr[0] ** 2
+
+        return jax.grad(loss)(lr)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        slopes = jax.jit(train)(jax.device_put(np.float32([0.1, 0.5]), jax.P("d")))
+    np.testing.assert_allclose(slopes, [0.2, 1])
+    assert sorted(record.config["lr"] for record in written()) == [0.1, 0.5]
+
+
 def test_a_key_or_a_tracer_is_no_config_for_the_host(reporter):
     with pytest.raises(TypeError, match="integer that seeded it"):
         reporter.write({"x": 1}, 0, config={"seed": jax.random.key(0)})

@@ -1,6 +1,7 @@
 """Writers that misbehave on purpose."""
 
 import threading
+import time
 
 
 class Calling:
@@ -14,6 +15,13 @@ def fail(*_):
 
 def steps(memory):
     return [record.step for record in memory.records]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 class Gated:
