@@ -55,8 +55,22 @@ def walk(
 
 def flatten(results: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Turns nested result dicts into `{key: value}`. Lists and arrays are values."""
-    leaves = walk(results, lambda node: not isinstance(node, Mapping), prefix)
-    return unique((key, value) for key, value, _ in leaves)
+    if not isinstance(results, Mapping):
+        return {prefix: results}
+    items = []
+
+    def visit(parent: str, node: Mapping[Any, Any]) -> None:  # `walk` takes five times as long
+        for name, child in node.items():
+            is_plain = type(name) is str and name and "/" not in name
+            key = parent + (name if is_plain else as_key(name))
+            if type(child) is float or not isinstance(child, Mapping):
+                items.append((key, child))
+            else:
+                visit(f"{key}/", child)
+
+    visit(f"{prefix}/" if prefix else "", results)
+    flat = dict(items)
+    return flat if len(flat) == len(items) else unique(items)
 
 
 def unique(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
