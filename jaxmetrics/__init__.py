@@ -3,12 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxmetrics import episodes
+from jaxmetrics import episodes, protocol
 from jaxmetrics.core import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.metrics import Metrics
+from jaxmetrics.core.protocol import InputMetric
 from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.core.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
@@ -38,7 +39,9 @@ _ON_FIRST_USE = {
     "Reporter": "reporting.reporter",
     "collect": "taps",
     "compare": "analysis.comparison",
+    "from_checkpoint": "host.checkpoints",
     "load": "host.checkpoints",
+    "plot_comparison": "analysis.comparison_plot",
     "plot_runs": "analysis.plot",
     "read_run": "analysis.runs",
     "read_runs": "analysis.frames",
@@ -46,6 +49,7 @@ _ON_FIRST_USE = {
     "summarize": "host.results",
     "tap": "taps",
     "testing": "testing",
+    "to_checkpoint": "host.checkpoints",
     "warn_short_episodes": "reporting.short_episodes",
     "watch": "taps",
     "writers": "writers",
@@ -60,6 +64,7 @@ __all__ = [
     "From",
     "Heatmap",
     "Histogram",
+    "InputMetric",
     "Last",
     "Masked",
     "Max",
@@ -81,6 +86,7 @@ __all__ = [
     "episodes",
     "load",
     "plot_runs",
+    "protocol",
     "read_run",
     "save",
     "summarize",

@@ -30,6 +30,10 @@ class Case(NamedTuple):
     rtol: float = 1e-5
 
 
+def sources(metric):
+    return [name or "m" for name in metric.sources] or ["m"]
+
+
 def of_valid(function):
     return lambda values, valid: function(values[valid])
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxmetrics as jm
-from tests.catalogue import CASES
+from tests.catalogue import CASES, sources
 
 WIDTH = 16
 DECLARED = {name: {"m": case.metric} for name, case in CASES.items()}
@@ -17,7 +17,7 @@ def stream(seed, ticks=4):
     rng, values = np.random.default_rng(seed), {}
     for name, case in CASES.items():
         shape = (ticks, WIDTH, *case.metric.shape)
-        fed = {source: case.sample(rng, shape) for source in case.metric._sources() or ["m"]}
+        fed = {source: case.sample(rng, shape) for source in sources(case.metric)}
         mask = rng.random((ticks, WIDTH)) < rng.choice([0, 0.2, 0.8], (ticks, 1))
         if name == "ema":  # it needs all devices or none to have a value
             mask[:, ::2] = mask.any(axis=1, keepdims=True)

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import jaxmetrics as jm
 
-MODULES = ["jaxmetrics", *(f"jaxmetrics.{x}" for x in ("episodes", "logs", "testing", "writers"))]
+MODULES = [
+    "jaxmetrics",
+    *(f"jaxmetrics.{x}" for x in ("episodes", "logs", "protocol", "testing", "writers")),
+]
 
 
 def is_ours(member):
@@ -25,7 +28,8 @@ def public():
             if inspect.isclass(member):
                 for attribute, value in inspect.getmembers(member):
                     is_method = inspect.isfunction(value) and is_ours(value)
-                    inherited = member is not jm.Metric and hasattr(jm.Metric, attribute)
+                    base = jm.Metric if member is jm.InputMetric else jm.InputMetric
+                    inherited = member is not jm.Metric and hasattr(base, attribute)
                     skipped = attribute.startswith("_") or (
                         inherited and issubclass(member, jm.Metric)
                     )

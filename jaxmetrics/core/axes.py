@@ -1,6 +1,7 @@
 """Leading axes, and what JAX's device and sharding types demand of them."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -85,6 +86,25 @@ def unsharded(tree: Tree) -> Tree:
         return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec()))
 
     return jax.tree.map(replicate, tree)
+
+
+def most_shards(array: Array) -> int:
+    """A multiple of the number of shards along any axis, which a trace cannot see."""
+    return math.lcm(jax.device_count(), jax.typeof(array).sharding.mesh.size or 1)
+
+
+def wherever_sharded(function: Callable[..., Tree], state: Tree, values: Any) -> Tree:
+    """`function(state, values)`, which keeps the state's sharding and need not mind the values'."""
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(values)]
+    specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, state)
+    if explicit := next((each.mesh.explicit_axes for each in shardings if any(each.spec)), None):
+        function = jax.sharding.auto_axes(function, axes=explicit, out_sharding=specs)
+    new = function(state, values)
+    mesh = next((each.mesh for each in shardings if each.mesh.are_all_axes_auto), None)
+    if mesh is None:
+        return new
+    # Otherwise the values' sharding could spread to the state, and the step would compile again.
+    return jax.lax.with_sharding_constraint(new, NamedSharding(mesh, PartitionSpec()))
 
 
 def gather(tree: Tree, axis_name: Hashable) -> Tree:

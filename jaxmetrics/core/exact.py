@@ -5,7 +5,9 @@ run the same statistics in float64 without a device.
 """
 
 import math
+import operator
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -15,9 +17,6 @@ from flax import struct
 
 Array = Any  # a JAX array, or a NumPy one on the host
 Tree = TypeVar("Tree")
-
-_BLOCK = 8  # a plain float32 sum of this many terms errs by less than 4.2e-7 of their magnitudes
-_FLAG_BLOCK = 32
 
 # NumPy takes a microsecond for each of these, which would be most of a host logger's time.
 _FLOATS = types.SimpleNamespace(
@@ -63,21 +62,48 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return dividend / xp.where(denominator == 0, np.nan, divisor)
 
 
-def in_blocks(vector: Array, size: int) -> Array:
-    """A vector as rows of at most `size` elements, padded with zeros."""
-    size = min(size, vector.size)
-    return jnp.pad(vector, (0, -vector.size % size)).reshape(-1, size)
+def _on_rounded(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Any, *others: Any) -> Any:
+        numbers = [x.rounded() if isinstance(x, _TwoWords) else x for x in (self, *others)]
+        return operation(*numbers[:: -1 if reflected else 1])
+
+    return method
+
+
+class _TwoWords:
+    """Acts as its rounded value in any arithmetic but its own, so a result can be built upon."""
+
+    __array_priority__ = 200  # above JAX's and NumPy's arrays, whose operators then defer to these
+
+    __jax_array__ = _on_rounded(jnp.asarray)
+    __float__, __neg__, __abs__ = map(_on_rounded, (float, operator.neg, abs))
+    __mul__ = __rmul__ = _on_rounded(operator.mul)
+    __radd__, __sub__ = map(_on_rounded, (operator.add, operator.sub))
+    __truediv__, __pow__ = map(_on_rounded, (operator.truediv, operator.pow))
+    __gt__, __ge__, __lt__, __le__ = map(
+        _on_rounded, (operator.gt, operator.ge, operator.lt, operator.le)
+    )
+    __rsub__ = _on_rounded(operator.sub, reflected=True)
+    __rtruediv__ = _on_rounded(operator.truediv, reflected=True)
+    __rpow__ = _on_rounded(operator.pow, reflected=True)
 
 
 @struct.dataclass
-class Count:
-    """A 64-bit two's complement integer in two uint32 words."""
+class Count(_TwoWords):
+    """A 64-bit two's complement integer in two uint32 words, or an array of them.
+
+    Counts add and subtract exactly. As a metric's result, one reaches the host as an exact integer.
+
+    >>> int(jm.protocol.Count.of(jnp.uint32(2**32 - 1)) + jm.protocol.Count.of(1))
+    4294967296
+    """
 
     low: Array
     high: Array
 
     @classmethod
     def zero(cls, shape: tuple[int, ...] = ()) -> "Count":
+        """Zeros."""
         return cls(jnp.zeros(shape, jnp.uint32), jnp.zeros(shape, jnp.uint32))
 
     @classmethod
@@ -95,36 +121,47 @@ class Count:
         return cls(low, xp.zeros_like(low))
 
     @classmethod
-    def sum_of(cls, integers: Array) -> "Count":
-        """The exact sum of a vector of fewer than 2^31 bools, integers or counts."""
-        if not isinstance(integers, Count) and integers.dtype == bool:
-            # Short sums of bytes come first, so that no wide copy of the flags is ever stored.
-            partial = in_blocks(integers, _FLAG_BLOCK).sum(axis=1, dtype=jnp.uint8)
-            return cls.of(jnp.sum(partial, dtype=jnp.uint32))
-        wide = cls.of(integers)
-        total = cls(jnp.uint32(0), jnp.sum(wide.high, dtype=jnp.uint32))
-        # The low words are summed in digits so narrow that no digit's sum can wrap.
-        bits = 32 - (wide.low.size - 1).bit_length()
-        for shift in range(0, 32, bits):
-            digits = jnp.sum((wide.low >> shift) & np.uint32(2**bits - 1), dtype=jnp.uint32)
-            total += cls(digits << shift, digits >> (32 - shift) if shift else jnp.uint32(0))
-        return total
+    def nearest(cls, floats: Array) -> "Count":
+        """Rounds floats, element by element."""
+        xp = namespace(floats)
+        high, low = xp.divmod(xp.abs(xp.round(floats)), 2.0**32)
+        size = cls(low.astype(np.uint32), high.astype(np.uint32))
+        return select(floats < 0, cls.of(0) - size, size)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of each word."""
         return self.low.shape
 
-    def __add__(self, other: "Count") -> "Count":
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, Count):
+            return self.__radd__(other)
         low = self.low + other.low
         return Count(low, self.high + other.high + (low < other.low).astype(np.uint32))
 
-    def __sub__(self, other: "Count") -> "Count":
+    def __sub__(self, other: Any) -> Any:
+        if not isinstance(other, Count):
+            return super().__sub__(other)
         borrow = (self.low < other.low).astype(np.uint32)
         return Count(self.low - other.low, self.high - other.high - borrow)
 
-    def __lt__(self, other: "Count") -> Array:
-        """Compares counts that are not negative."""
+    def __lt__(self, other: Any) -> Array:
+        """Compares exactly with a count, if neither is negative."""
+        if not isinstance(other, Count):
+            return super().__lt__(other)
         return (self.high < other.high) | ((self.high == other.high) & (self.low < other.low))
+
+    def __int__(self) -> int:
+        return int(self.exact())
+
+    def as_total(self, at_most: int = 2**63) -> "Total":
+        """A count that is not negative as a `Total`, more cheaply if it is known to be small."""
+        dtype = float_dtype()
+        if at_most <= 2**24:
+            return Total.of(self.low.astype(dtype))
+        upper, lower = (self.low & np.uint32(bits) for bits in (0xFFFF0000, 0xFFFF))
+        words = Total.of(self.high.astype(dtype) * 2.0**32) + Total.of(upper.astype(dtype))
+        return words + Total.of(lower.astype(dtype))
 
     def rounded(self) -> Array:
         """The nearest default float."""
@@ -139,14 +176,22 @@ class Count:
 
 
 @struct.dataclass
-class Total:
-    """A compensated sum: `high` is the rounded total and `low` what rounding left out."""
+class Total(_TwoWords):
+    """A compensated sum, or an array: `high` is the rounded total and `low` what rounding left out.
+
+    Totals add with twice a float's digits. As a metric's result, one reaches the host in float64.
+
+    >>> total = jm.protocol.Total.of(jnp.float32(2**24)) + jm.protocol.Total.of(jnp.float32(1))
+    >>> float(total.exact())
+    16777217.0
+    """
 
     high: Array
     low: Array
 
     @classmethod
     def zero(cls, shape: tuple[int, ...] = ()) -> "Total":
+        """Zeros."""
         return cls(np.zeros(shape, float_dtype()), np.zeros(shape, float_dtype()))
 
     @classmethod
@@ -154,15 +199,9 @@ class Total:
         """Widens floats, element by element."""
         return cls(values, _arithmetic(values).zeros_like(values))
 
-    @classmethod
-    def sum_of(cls, values: Array) -> "Total":
-        """The sum of a vector, whatever order the compiler adds it in."""
-        if values.size <= _BLOCK or namespace(values) is np:  # NumPy adds pairwise, in float64
-            return cls.of(values.sum())
-        blocks = in_blocks(values, _BLOCK).sum(axis=1)
-        return jax.lax.reduce(cls.of(blocks), cls.zero(), cls.__add__, (0,))
-
-    def __add__(self, other: "Total") -> "Total":
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, Total):
+            return self.__radd__(other)
         xp = _arithmetic(self.high, other.high)
         plain = self.high + other.high
         taken = plain - self.high

@@ -1,114 +1,126 @@
-"""From a user's input to the flat, screened batch that a metric sees."""
+"""From a user's inputs to the screened batch that a metric sees."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, float_dtype
-from jaxmetrics.core.values import Input, align, as_flags, as_floats, as_numbers
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import InputMetric, resolve
 
-_SCALARS_PER_KERNEL = 32
+
+@struct.dataclass
+class Observations:
+    """What `prepare` returned, and for a plain metric the integers that it made floats of."""
+
+    values: Any
+    exact: Any = None
+
+
+class Form(NamedTuple):
+    """Observations without their data."""
+
+    shape: tuple[int, ...]
+    structure: Any
+    dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, observations: Observations) -> "Form":
+        leaves, structure = jax.tree.flatten(observations)
+        if len(shapes := dict.fromkeys(leaf.shape for leaf in leaves)) != 1:
+            raise ValueError(
+                f"its inputs gave arrays of the shapes {list(shapes)}, but observations have one "
+                "shape. Feed values that match."
+            )
+        dtypes = tuple(jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves)
+        return cls(leaves[0].shape, structure, dtypes)
+
+    def abstract(self, shape: tuple[int, ...]) -> Observations:
+        return self.structure.unflatten([jax.ShapeDtypeStruct(shape, x) for x in self.dtypes])
 
 
 @struct.dataclass
 class Feed:
-    """One key's input after its checks: masks and weights broadcast against `values`.
+    """One key's inputs after their checks. The other arrays broadcast against the observations.
 
-    `values` is an array, or a tree of arrays of one shape.
+    Attributes:
+        given: The sources as they were fed. They are prepared in the compiled update, so that not
+            even an eager call copies them, unless the host has had to do it.
+        skipped: Counts of non-finite values that were left out earlier.
     """
 
-    values: Any
-    masks: tuple[Array, ...] = ()
-    weights: tuple[Array, ...] = ()
+    given: tuple[Array, ...] | Observations
+    masks: tuple[Array, ...]
+    weights: tuple[Array, ...]
+    skipped: tuple[Array, ...]
+    form: Form = struct.field(pytree_node=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return jax.tree.leaves(self.values)[0].shape
+        return self.form.shape
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of elements in the largest array."""
+        return max(math.prod(self.shape), *(leaf.size for leaf in jax.tree.leaves(self.given)))
 
     @functools.cached_property
     def signature(self) -> Any:
-        """Equal for feeds that can be stacked."""
-        leaves, structure = jax.tree.flatten(self)
-        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        """Equal for feeds that can be stacked once they are prepared."""
+        others = self.masks, self.weights, self.skipped
+        return self.form, tuple(tuple(x.shape for x in arrays) for arrays in others)
 
 
-def checked(metric: Any, given: Input, timed: bool) -> Feed:
-    """A metric's feed for one tick, or for several if `timed`."""
-    key = given.key
-    numbers = as_numbers(f"The value of {key!r}", given.value)
-    feed = Feed(metric._coerce(key, numbers))
+def observe(metric: Metric, values: Sequence[Array]) -> Observations:
+    """Prepares one tick."""
+    if isinstance(metric, InputMetric):
+        return Observations(jax.tree.map(_as_array, metric.prepare(*values)))
+    (value,) = values
+    exact = None
+    if value.dtype.kind in "biu":
+        exact = Count.of(value) if value.dtype.itemsize == 8 else value
+    return Observations(resolve(metric).prepare(value), exact)
+
+
+def prepared(metric: Metric, over_time: bool, feed: Feed) -> Feed:
+    """The feed with its observations made, and each other array in their shape."""
+    given = feed.given
+    if not isinstance(given, Observations):
+        given = each_tick(functools.partial(observe, metric), over_time)(given)
+    return feed.replace(given=given)  # type: ignore[attr-defined]
+
+
+def each_tick(function: Callable[..., Any], over_time: bool) -> Callable[..., Any]:
+    return jax.vmap(function) if over_time else function
+
+
+def spread(metric: InputMetric, over_time: bool, feed: Feed) -> Feed:
+    """Gives a prepared feed at most one weight, and every array the shape that the metric takes."""
     shape, kept = feed.shape, metric.shape
-    leading = len(shape) - len(kept)
-    if leading < timed or shape[leading:] != kept:
-        wanted = ", ".join(["time"] * timed + ["..."] + [str(size) for size in kept])
-        remedy = "use update for one tick" if leading == 0 and timed else "change its shape="
-        raise ValueError(
-            f"The value of {key!r} has shape {numbers.shape}, but {metric!r} expects "
-            f"observations shaped [{wanted}]. Reshape the value, or {remedy}."
-        )
-    if math.prod(shape[:leading]) >= 2**31:
-        raise ValueError(f"{key!r} got 2^31 observations or more at once. Feed it in parts.")
+    ticks = shape[:1] if over_time else ()
+    count = math.prod(shape[len(ticks) : len(shape) - len(kept)])
 
-    ranks = {leading, len(shape), numbers.ndim, int(timed)}
-
-    def aligned(noun: str, array: Any) -> Array:
-        what = f"The {noun} of {key!r}"
-        return align(what, as_numbers(what, array), numbers.shape, ranks)
-
-    masks = [as_flags(aligned("mask", mask)) for mask in given.masks]
-    # An observation that spans an axis, as a grid cell does, is masked as a whole.
-    masks = [mask.all(axis=-1) if mask.ndim > len(shape) else mask for mask in masks]
-    weights = [as_floats(aligned("weight", weight)) for weight in given.weights]
-    return Feed(feed.values, tuple(masks), tuple(weights))
-
-
-def stack(arrays: Sequence[Array]) -> Array:
-    """`jnp.stack`, made cheap for hundreds of scalars."""
-    if arrays[0].ndim:
-        return jnp.stack(arrays)
-    # XLA gives each operand of a wide concatenation a kernel of its own, but fuses a selection.
-    blocks = []
-    for start in range(0, len(arrays), _SCALARS_PER_KERNEL):
-        block = arrays[start : start + _SCALARS_PER_KERNEL]
-        cases = [jax.lax.broadcast(scalar, (len(block),)) for scalar in block]
-        blocks.append(jax.lax.select_n(jax.lax.iota(jnp.int32, len(block)), *cases))
-    return jnp.concatenate(blocks)
-
-
-def spread(feed: Feed, timed: bool, kept: tuple[int, ...]) -> Feed:
-    """Gives a feed one mask and at most one weight, all shaped `[time?, observations, *kept]`."""
-    shape = feed.shape
-    ticks = shape[:1] if timed else ()
-    observations = math.prod(shape[len(ticks) : len(shape) - len(kept)])
-
-    def flatten(array: Array) -> Array:
-        if not observations:  # an empty batch is a tick with one masked observation
+    def shaped(array: Array) -> Array:
+        if not count:  # an empty batch is a tick with one masked observation
             return jnp.zeros((*ticks, 1, *kept), array.dtype)
-        return jnp.broadcast_to(array, shape).reshape(*ticks, observations, *kept)
+        array = jnp.broadcast_to(array, shape)
+        return array.reshape(*ticks, count, *kept) if metric.flat else array
 
-    mask = functools.reduce(operator.and_, feed.masks, jnp.bool_(True))
+    masks = feed.masks if count else (jnp.bool_(False),)
     # Two negative weights must not make a valid one.
-    weights = [jnp.where(weight < 0, jnp.nan, weight) for weight in feed.weights]
+    weights = [jnp.where(weight < 0, np.nan, weight) for weight in feed.weights]
     product = (functools.reduce(operator.mul, weights),) if weights else ()
-    return jax.tree.map(flatten, Feed(feed.values, (mask,), product))
+    return jax.tree.map(shaped, Feed(feed.given, masks, product, feed.skipped, feed.form))
 
 
-def screen(feed: Feed, usable: Callable[[Any], Array]) -> tuple[Batch, Count]:
-    """The batch of a spread feed, and how many unmasked observations it had to skip."""
-    (wanted,) = feed.masks
-    good = usable(feed.values)
-    for weight in feed.weights:
-        wanted &= weight != 0
-        good &= jnp.isfinite(weight)
-    valid = wanted & good
-    values = jax.tree.map(lambda x: jnp.where(valid, x, jnp.zeros_like(x)), feed.values)
-    weights = jnp.where(valid, feed.weights[0], 0) if feed.weights else valid.astype(float_dtype())
-    skipped = Count.sum_of((wanted & ~good).reshape(-1))
-    return Batch(values, valid, weights, bool(feed.weights)), skipped
+def _as_array(leaf: Any) -> Array:
+    if isinstance(leaf, jax.Array | np.ndarray):
+        return leaf
+    return np.asarray(leaf, float_dtype() if isinstance(leaf, float) else None)

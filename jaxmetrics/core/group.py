@@ -1,7 +1,6 @@
 """The stacked state of all keys that share a recipe."""
 
 import collections
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from jaxmetrics.core.packing import WORDS, Arrays
 from jaxmetrics.core.recipe import Recipe
 
 _CHEAP_BYTES = 4096  # of one key's state and value together
+_MOST_STACKED = 2**14  # elements of a value; a larger one is measured where it lies
 
 
 class _Run(NamedTuple):
@@ -66,8 +66,8 @@ class Group:
         arrays = rows.rearrange(self.recipe, len(self.batch_shape), self.arrays, index)
         return Group(arrays, layout)._continuing(self._run)
 
-    def fed(self, feeds: dict[str, Feed], timed: bool) -> "Group":
-        """The group after one tick for the given keys, or after several if `timed`.
+    def updated(self, feeds: dict[str, Feed], over_time: bool) -> "Group":
+        """The group after one tick for the given keys, or after several if `over_time`.
 
         Hundreds of one-key updates would compile to hundreds of kernels. So while tracing, each
         repeats the whole run of updates before it as one stacked update, which leaves the
@@ -79,38 +79,51 @@ class Group:
                 f"The state of {next(iter(feeds))!r} was cut along an axis that it does not have. "
                 "Call split(n) before pmap or shard_map; under vmap, pass in_axes=None for it."
             )
-        if timed or not all(map(self._is_cheap, feeds.values())):
-            return self._advanced(feeds, timed)
+        if over_time:
+            return self._advanced(feeds, over_time)
         run = self._run
-        if run is None or not run.feeds.keys().isdisjoint(feeds):
-            return self._advanced(feeds, timed)._continuing(_Run(self, feeds))
+        joins = run is not None and run.feeds.keys().isdisjoint(feeds)
+        if run is None or not (joins and self._are_cheap(run.feeds | feeds)):
+            return self._advanced(feeds, over_time)._continuing(_Run(self, feeds))
         run = _Run(run.start, run.feeds | feeds)
-        group = run.start.arranged(self.layout)._advanced(run.feeds, timed, padded=True)
+        group = run.start.arranged(self.layout)._advanced(run.feeds, over_time, padded=True)
         return group._continuing(run)
 
-    def _advanced(self, feeds: Mapping[str, Feed], timed: bool, padded: bool = False) -> "Group":
+    def _advanced(
+        self, feeds: Mapping[str, Feed], over_time: bool, padded: bool = False
+    ) -> "Group":
         alike = collections.defaultdict(list)
         for key, row in self.layout.rows.items():
             if key in feeds:
-                alike[feeds[key].signature].append((row, feeds[key]))
-        arrays, new = self.reshaped(()).arrays, []
+                feed = feeds[key]
+                stacks = feed.size <= _MOST_STACKED or self.recipe.protocol.flat
+                alike[feed.signature if stacks else key].append((row, feed))
+        stacks = []
         for members in alike.values():
             if padded:  # to a power of two, so that a growing run traces only a few sizes
                 members += members[-1:] * (2 ** (len(members) - 1).bit_length() - len(members))
-            fed_rows, stackable = zip(*members, strict=True)
-            if fed_rows == tuple(range(self.layout.size)):
-                arrays = kernels.advance(self.recipe, timed, arrays, stackable)
-            else:
-                index = np.array(fed_rows, np.int32)
-                old = rows.take(arrays, index)
-                new.append((index, kernels.advance(self.recipe, timed, old, stackable)))
-        arrays = rows.replaced(arrays, new) if new else arrays
+            targets, stackable = zip(*members, strict=True)
+            stacks.append((np.array(targets, np.int32), stackable))
+        recipe, arrays = self.recipe, self.reshaped(()).arrays
+        if len(stacks) > 1 and recipe.measures:  # so that the merge is compiled only once
+            targets = np.concatenate([index for index, _ in stacks])
+            parts = [kernels.measure(recipe, over_time, stackable) for _, stackable in stacks]
+            new = [(targets, kernels.then(recipe, rows.take(arrays, targets), rows.joined(parts)))]
+        else:
+            new = [
+                (index, kernels.advance(recipe, over_time, rows.take(arrays, index), stackable))
+                for index, stackable in stacks
+            ]
+        arrays = rows.replaced(arrays, new)
         arrays = Group(arrays, self.layout).reshaped(self.batch_shape).arrays
         return Group(sharded_like(arrays, self.arrays) if self.batch_shape else arrays, self.layout)
 
-    def _is_cheap(self, feed: Feed) -> bool:
-        """Whether it would not matter if a repeated update of this key were really run twice."""
-        return self.recipe.bytes_per_key + 4 * math.prod(feed.shape) <= _CHEAP_BYTES
+    def _are_cheap(self, feeds: Mapping[str, Feed]) -> bool:
+        """Whether it would not matter if repeated updates of these keys were really run twice."""
+        size = self.recipe.bytes_per_key + 4 * max(feed.size for feed in feeds.values())
+        forms = {feed.form for feed in feeds.values()}
+        behaviours = (self.recipe.behaviour(form, over_time=False) for form in forms)
+        return size <= _CHEAP_BYTES and not any(each.has_effects for each in behaviours)
 
     @property
     def _run(self) -> _Run | None:

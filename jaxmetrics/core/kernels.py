@@ -1,7 +1,7 @@
 """Compiled operations on a group's arrays, which are shaped `[*leading, keys, *shape, ...]`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from jaxmetrics.core.axes import (
     unsharded,
     varying_like,
     vmap_over,
+    wherever_sharded,
 )
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.feeds import Feed, spread, stack
-from jaxmetrics.core.packing import WORDS, Arrays
+from jaxmetrics.core.feeds import Feed, prepared, spread
+from jaxmetrics.core.packing import WORDS, Arrays, stack
 from jaxmetrics.core.recipe import Reading, Recipe
 
 
@@ -42,17 +43,44 @@ def empty_beside(recipe: Recipe, keys: int, leading: int, neighbour: Array) -> A
 
 
 @compiled(0, 1)
-def advance(recipe: Recipe, timed: bool, arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
+def advance(recipe: Recipe, over_time: bool, arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
     """Feeds each key of a state with no leading axes."""
-    kept = recipe.metric.shape
+    advance_row = functools.partial(recipe.advance, over_time=over_time)
+    return in_place_of(_each_row(advance_row, recipe, over_time, arrays, feeds), arrays)
 
-    def advance_key(row: Arrays, feed: Feed) -> Arrays:
-        advance_row = functools.partial(recipe.advance, timed=timed)
-        each_element = vmap_over(advance_row, len(kept), in_axes=(0, 1 + timed))
-        return each_element(row, spread(feed, timed, kept))
 
-    stacked = jax.tree.map(lambda *leaves: stack(leaves), *unsharded(feeds))
-    return in_place_of(jax.vmap(advance_key)(arrays, jax.lax.stop_gradient(stacked)), arrays)
+@compiled(0, 1)
+def measure(recipe: Recipe, over_time: bool, feeds: Sequence[Feed]) -> Arrays:
+    """A row for each feed alone."""
+
+    def measure_row(_: Arrays, feed: Feed) -> Arrays:
+        return recipe.measure(feed, over_time)
+
+    return _each_row(measure_row, recipe, over_time, empty(recipe, len(feeds)), feeds)
+
+
+def _each_row(
+    function: Callable[[Arrays, Feed], Arrays],
+    recipe: Recipe,
+    over_time: bool,
+    arrays: Arrays,
+    feeds: Sequence[Feed],
+) -> Arrays:
+    """Maps a function over keys, and over each element of the metric's shape."""
+    for axis in range(1, len(recipe.metric.shape) + 1):
+        function = jax.vmap(function, in_axes=(0, -axis))
+
+    def one_key(row: Arrays, feed: Feed) -> Arrays:
+        return function(row, spread(recipe.protocol, over_time, feed))
+
+    def all_keys(arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
+        ready = [prepared(recipe.metric, over_time, feed) for feed in feeds]
+        if len(ready) == 1:
+            row = one_key(jax.tree.map(lambda array: array[0], arrays), ready[0])
+            return jax.tree.map(lambda array: array[None], row)
+        return jax.vmap(one_key)(arrays, jax.tree.map(lambda *leaves: stack(leaves), *ready))
+
+    return wherever_sharded(all_keys, arrays, jax.lax.stop_gradient(feeds))
 
 
 @compiled(0, 1)
@@ -68,6 +96,11 @@ def merge(recipe: Recipe, first: Arrays, second: Arrays) -> Arrays:
     first = sharded_like(first, second)
     second = sharded_like(second, first)
     return vmap_over(recipe.merge, _row_rank(first))(first, second)
+
+
+@compiled(0)
+def then(recipe: Recipe, earlier: Arrays, later: Arrays) -> Arrays:
+    return in_place_of(vmap_over(recipe.then, _row_rank(earlier))(earlier, later), earlier)
 
 
 @compiled(0, 1)

@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.mean import Mean
-from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.metric import Metric, describe
+from jaxmetrics.core.protocol import Transform, resolve
 from jaxmetrics.core.recipe import Recipe
 
 _MOST_BYTES = 2**30
@@ -25,13 +26,18 @@ class Entry:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        return Recipe(*self.metric._storage())
+        metric = resolve(self.metric)
+        return Recipe(metric.canonical(), metric.replicated)
+
+    @property
+    def transform(self) -> Transform | None:
+        return resolve(self.metric).transform
 
     @functools.cached_property
     def description(self) -> str:
         """What a checkpoint must agree on to restore into this key."""
         reads = "" if self.sources == (self.key,) else f" reading {', '.join(self.sources)}"
-        return self.metric._describe() + reads
+        return describe(self.metric) + reads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +78,12 @@ class Layout:
 def parse(declaration: Any) -> list[Entry]:
     """The entries of a tree of metrics."""
     leaves = keys.walk(declaration, lambda node: isinstance(node, Metric))
-    entries = [_entry(key, metric, parent) for key, metric, parent in leaves]
+    entries = [entry_for(key, metric, parent) for key, metric, parent in leaves]
     return list(keys.unique((entry.key, entry) for entry in entries).values())
 
 
-def _entry(key: str, metric: Any, parent: str) -> Entry:
+def entry_for(key: str, metric: Any, parent: str, own: str | None = None) -> Entry:
+    """The entry whose sources lie under `parent`, and whose own value is named `own` or `key`."""
     if not key:
         raise TypeError(f"Expected metrics by key, but got {metric!r}. Pass {{'loss': Mean()}}.")
     if not isinstance(metric, Metric):
@@ -90,8 +97,11 @@ def _entry(key: str, metric: Any, parent: str) -> Entry:
             "whose settings are numbers, strings or tuples."
         ) from None
     keys.check_not_reserved(key)
-    sources = tuple(keys.join(parent, source) for source in metric._sources())
-    return Entry(key, metric, sources or (key,))
+    names = resolve(metric).sources
+    if isinstance(names, str):
+        raise TypeError(f"The metric of {key!r} has sources={names!r}. Pass a tuple of names.")
+    sources = (own or key if x is None else keys.join(parent, keys.as_key(x)) for x in names)
+    return Entry(key, metric, tuple(sources) or (key,))
 
 
 def check_same(old: Entry, new: Entry) -> None:

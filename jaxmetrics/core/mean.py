@@ -3,9 +3,13 @@
 import dataclasses
 from typing import NamedTuple, final
 
-from jaxmetrics.core.batch import Batch, total_weight, weighted_sum
+from jaxmetrics.core.batch import Batch, Reduced
 from jaxmetrics.core.exact import Array, Total, divide
-from jaxmetrics.core.metric import Unordered
+from jaxmetrics.core.protocol import Unordered
+
+
+def itself(values: Array) -> Array:
+    return values
 
 
 class Quotient(NamedTuple):
@@ -19,8 +23,10 @@ class Quotient(NamedTuple):
         return cls(Total.zero(), Total.zero())
 
     @classmethod
-    def of(cls, batch: Batch) -> "Quotient":
-        return cls(weighted_sum(batch), total_weight(batch))
+    def of(cls, found: Reduced) -> "Quotient":
+        """The first sum that was asked for, over the weight."""
+        assert found.weight is not None
+        return cls(found.sums[0], found.weight)
 
     def plus(self, other: "Quotient") -> "Quotient":
         return Quotient(self.total + other.total, self.weight + other.weight)
@@ -32,15 +38,22 @@ class Quotient(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Mean(Unordered):
-    """The mean of all observations, Σwx / Σw."""
+    """The mean of all observations, Σwx / Σw.
 
-    _computes_on_host = True
+    >>> metrics = jm.Metrics({"loss": jm.Mean()})
+    >>> metrics = metrics.update({"loss": jnp.array([1.0, 2.0])}).update({"loss": 6.0})
+    >>> jm.summarize(metrics)
+    {'loss': 3.0}
+    """
+
+    flat = False
+    on_host = True
 
     def init(self) -> Quotient:
         return Quotient.zero()
 
-    def update(self, state: Quotient, batch: Batch) -> Quotient:
-        return state.plus(Quotient.of(batch))
+    def measure(self, batch: Batch) -> Quotient:
+        return Quotient.of(batch.reduce(sums=[itself]))
 
     def merge(self, a: Quotient, b: Quotient) -> Quotient:
         return a.plus(b)

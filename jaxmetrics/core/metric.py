@@ -1,35 +1,33 @@
 """The protocol that every metric follows."""
 
 import abc
-import copy
 import dataclasses
 import functools
 import inspect
-import operator
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Hashable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core import feeds
 from jaxmetrics.core.axes import varying_like
-from jaxmetrics.core.batch import Batch, flattened
+from jaxmetrics.core.batch import Batch, apart_from_integers, with_integers
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.feeds import Feed
-from jaxmetrics.core.values import Input, as_floats
+
+_M = TypeVar("_M", bound="Metric")
 
 State = Any  # a pytree of arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Metric(abc.ABC):
-    """A frozen recipe for one statistic. It holds settings, never state.
+    """The frozen description of one statistic. It holds settings, never state.
 
     A subclass is written for one key and one stream of numbers. `Metrics` applies masks, skips
-    non-finite values, and maps the recipe over keys, `shape` and devices. Settings must be
-    hashable; declare them as the fields of a frozen dataclass.
+    non-finite values, and maps it over keys, `shape` and devices. Settings must be
+    hashable; declare them as the fields of a frozen dataclass. For several inputs, integers or
+    large values, subclass `InputMetric`.
 
     Attributes:
         shape: Trailing axes of the value that are kept apart, each element with its own state.
@@ -38,9 +36,6 @@ class Metric(abc.ABC):
 
     shape: tuple[int, ...] = ()
     lifetime: bool = False
-
-    _takes_floats = True  # false if `batch.values` is anything but one array of floats
-    _computes_on_host = False  # true if `compute` works on a stack of NumPy states; not inherited
 
     def __init_subclass__(cls) -> None:
         # Equal metrics share compiled code, so `dataclass` must not add an equality that would
@@ -55,7 +50,8 @@ class Metric(abc.ABC):
             )
 
     def __post_init__(self) -> None:
-        self._set(shape=self._sizes("shape", self.shape), lifetime=bool(self.lifetime))
+        shape = checked_sizes(self, "shape", self.shape)
+        vars(self).update(shape=shape, lifetime=bool(self.lifetime))
 
     @abc.abstractmethod
     def init(self) -> State:
@@ -84,76 +80,77 @@ class Metric(abc.ABC):
 
     def extend(self, state: State, batch: Batch) -> State:
         """The state after a tick for each row of the batch: by default, a scan of `update`."""
+
+        def step(state: State, tick: tuple[Batch, Any]) -> tuple[State, None]:
+            return self.update(state, with_integers(*tick)), None
+
         carry = varying_like(state, (state, batch))
-        return jax.lax.scan(lambda state, tick: (self.update(state, tick), None), carry, batch)[0]
+        return jax.lax.scan(step, carry, apart_from_integers(batch))[0]
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
+        return type(self) is type(other) and settings_of(self) == settings_of(other)  # type: ignore[arg-type]
 
     def __hash__(self) -> int:
-        return hash((type(self), frozenset(vars(self).items())))
+        return hash((type(self), frozenset(settings_of(self).items())))
 
     def __repr__(self) -> str:
-        return self._describe(functions=True)
-
-    def _describe(self, functions: bool = False) -> str:
-        """The recipe as checkpoints store it, without defaults that are promised not to change."""
-        is_ours = type(self).__module__.startswith("jaxmetrics.")
-        defaults = {
-            each.name: each.default for each in dataclasses.fields(self if is_ours else Metric)
-        }
-        settings = [
-            f"{name}={value._describe(functions) if isinstance(value, Metric) else repr(value)}"
-            for name, value in sorted(self._settings().items())
-            if value != defaults.get(name, dataclasses.MISSING)
-            and (functions or not callable(value))
-        ]
-        return f"{type(self).__name__}({', '.join(settings)})"
-
-    def _settings(self) -> dict[str, Any]:
-        return vars(self)
-
-    def _set(self, **settings: Any) -> None:
-        vars(self).update(settings)
-
-    def _sizes(self, name: str, sizes: Any) -> tuple[int, ...]:
-        """A setting as a tuple of positive integers."""
-        listed = tuple(sizes) if np.iterable(sizes) else (sizes,)
-        if not all(isinstance(size, int | np.integer) and size >= 1 for size in listed):
-            raise ValueError(
-                f"{type(self).__name__} got {name}={sizes!r}. Pass integers of at least 1."
-            )
-        return tuple(map(int, listed))
-
-    def _with_shape(self, shape: tuple[int, ...]) -> Self:
-        reshaped = copy.copy(self)
-        reshaped._set(shape=shape)
-        return reshaped
-
-    def _sources(self) -> tuple[str, ...]:
-        """The names of the values that this reads, if not its own key."""
-        return ()
-
-    def _storage(self) -> tuple["Metric", bool]:
-        """The metric that owns the state, and whether every device holds the same one."""
-        return self, False
-
-    def _coerce(self, key: str, numbers: Array) -> Any:
-        """The observations in the type that `update` takes."""
-        return as_floats(numbers)
-
-    def _usable(self, values: Any) -> Array:
-        """False for observations to skip and count as non-finite."""
-        return functools.reduce(operator.and_, map(jnp.isfinite, jax.tree.leaves(values)))
-
-    def _feed(self, inputs: Sequence[Input], timed: bool) -> Feed:
-        """Checks the inputs of one tick, or of several if `timed`."""
-        return feeds.checked(self, inputs[0], timed)
+        return describe(self, functions=True)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Unordered(Metric):
-    """A metric for which ticks do not matter, so that many can be folded in as one."""
+def settings_of(metric: Metric) -> dict[str, Any]:
+    """The attributes that tell a metric from others of its class."""
+    cached = _cached_names(type(metric))
+    return {k: v for k, v in vars(metric).items() if k not in cached} if cached else vars(metric)
 
-    def extend(self, state: State, batch: Batch) -> State:
-        return self.update(state, flattened(batch))
+
+def with_settings(metric: _M, **settings: Any) -> _M:
+    """A copy with other settings, which are not checked."""
+    changed = object.__new__(type(metric))
+    vars(changed).update(settings_of(metric), **settings)
+    return changed
+
+
+def describe(metric: Metric, functions: bool = False) -> str:
+    """The metric as checkpoints store it, without defaults that are promised not to change."""
+    is_ours = type(metric).__module__.startswith("jaxmetrics.")
+    fields = {each.name: each for each in dataclasses.fields(metric)}
+    settings = settings_of(metric)
+    if _cached_names(type(metric)) and not functions:
+        # Checkpoints of format 1 name whatever `init` caches, too.
+        fresh = with_settings(metric)
+        jax.eval_shape(fresh.init)
+        settings = {k: v for k, v in vars(fresh).items() if _is_setting(v)}
+
+    def is_implied(name: str, value: Any) -> bool:
+        if name in fields and fields[name].metadata.get("inherited"):
+            return True
+        if is_ours:
+            return name in fields and value == fields[name].default
+        return name in ("shape", "lifetime") and value == getattr(Metric, name)
+
+    shown = [
+        f"{name}={describe(value, functions) if isinstance(value, Metric) else repr(value)}"
+        for name, value in sorted(settings.items())
+        if not is_implied(name, value) and (functions or not callable(value))
+    ]
+    return f"{type(metric).__name__}({', '.join(shown)})"
+
+
+def checked_sizes(metric: Metric, name: str, sizes: Any) -> tuple[int, ...]:
+    """A setting as a tuple of positive integers."""
+    listed = tuple(sizes) if np.iterable(sizes) else (sizes,)
+    if not all(isinstance(size, int | np.integer) and size >= 1 for size in listed):
+        raise ValueError(
+            f"{type(metric).__name__} got {name}={sizes!r}. Pass integers of at least 1."
+        )
+    return tuple(map(int, listed))
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, Hashable) and not isinstance(value, jax.Array)
+
+
+@functools.cache
+def _cached_names(kind: type) -> frozenset[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return frozenset(name for name, x in members if isinstance(x, functools.cached_property))

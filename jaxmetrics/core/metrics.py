@@ -20,6 +20,14 @@ from jaxmetrics.core.routing import route
 from jaxmetrics.core.values import Input, flatten_inputs
 
 
+class _Keys(tuple[Layout, ...]):
+    """A state's keys as static data, which JAX shows when two states' structures differ."""
+
+    def __repr__(self) -> str:
+        names = sorted(key for each in self for key in each.rows)
+        return f"<the keys {names}; declare() new keys ahead of scan, while_loop and cond>"
+
+
 @struct.dataclass(init=False, repr=False, eq=False)
 class Metrics:
     """The state of a tree of metrics. Every method is pure and works under `jit`.
@@ -34,12 +42,24 @@ class Metrics:
     """
 
     _groups: dict[str, Group]
+    _keys: _Keys = struct.field(pytree_node=False)
 
-    def __init__(self, declaration: Any = None, *, _groups: dict[str, Group] | None = None) -> None:
+    def __init__(
+        self,
+        declaration: Any = None,
+        *,
+        _groups: dict[str, Group] | None = None,
+        _keys: _Keys | None = None,
+    ) -> None:
         if _groups is None:  # JAX rebuilds a pytree by passing its fields
             layouts = layout.arrange((), _declared(declaration))
             _groups = {each.name: Group.empty(each) for each in layouts}
-        object.__setattr__(self, "_groups", _groups)
+        if _keys is None:
+            _keys = _Keys(_groups[name].layout for name in sorted(_groups))
+        vars(self).update(_groups=_groups, _keys=_keys)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        Metrics.__init__(self, **fields)  # an older pickle has only the groups
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -51,38 +71,31 @@ class Metrics:
 
         A `mask` is a scalar, has the value's rank, or has the rank before the metric's `shape`.
         """
-        return self._fed(flatten_inputs(values, mask), timed=False)
+        return self._updated(flatten_inputs(values, mask), over_time=False)
 
     def extend(self, values: Any, *, mask: Any = None) -> "Metrics":
         """One tick for each position along the values' leading time axis."""
-        return self._fed(flatten_inputs(values, mask), timed=True)
+        return self._updated(flatten_inputs(values, mask), over_time=True)
 
     def log(
         self, key: keys.Key, value: Any, metric: Metric | None = None, *, mask: Any = None
     ) -> "Metrics":
         """An `update` that declares new keys, as `metric` or else `Mean()`.
 
-        A new key changes the pytree's structure. `value` may be a tree.
+        A new key changes the pytree's structure. `value` may be a tree. A metric with sources is
+        declared once, at `key`, and then `value` is a dict of its sources.
+
+        >>> metrics = jm.Metrics().log("loss", 2.0).log("loss", 4.0).log("best", 7.0, jm.Max())
+        >>> jm.summarize(metrics)
+        {'best': 7.0, 'loss': 3.0}
         """
         inputs = flatten_inputs(value, mask, keys.as_key(key))
-        if metric is not None:
-            return self.declare(dict.fromkeys(inputs, metric))._fed(inputs, timed=False)
-        layouts = layouts_of(self)
-        new = [name for name in inputs if not any(name in each.readers for each in layouts)]
-        return self.declare(dict.fromkeys(new, Mean()))._fed(inputs, timed=False)
+        state = _with_entries(self, _logged_entries(self, keys.as_key(key), inputs, metric))
+        return state._updated(inputs, over_time=False)
 
     def declare(self, more: Any) -> "Metrics":
         """Adds empty keys, from a declaration or from another `Metrics`, even an abstract one."""
-        entries = _declared(more)
-        if not entries:
-            return self
-        old = {group.recipe: group for group in self._groups.values()}
-        neighbour = next(iter(old.values()))
-        groups = [
-            old[each.recipe].arranged(each) if each.recipe in old else Group.empty(each, neighbour)
-            for each in layout.arrange(layouts_of(self), entries)
-        ]
-        return from_groups(groups)
+        return _with_entries(self, _declared(more))
 
     def reset(self, *, lifetime: bool = False) -> "Metrics":
         """Clears interval metrics and all non-finite counts; lifetime metrics too if asked."""
@@ -142,16 +155,16 @@ class Metrics:
     def _mapped(self, change: Callable[[Group], Arrays]) -> "Metrics":
         return from_groups(Group(change(group), group.layout) for group in self._groups.values())
 
-    def _fed(self, inputs: dict[str, Input], timed: bool) -> "Metrics":
+    def _updated(self, inputs: dict[str, Input], over_time: bool) -> "Metrics":
         if not self._is_plain:
             raise ValueError(
                 f"Cannot feed {', '.join(map(repr, list(inputs)[:3]))} to a state with leading "
                 f"axes {self.batch_shape}. Update it inside pmap, vmap or shard_map, or call "
                 "combine() first."
             )
-        feeds = route(layouts_of(self), inputs, timed)
-        fed = {name: self._groups[name].fed(each, timed) for name, each in feeds.items()}
-        return Metrics(_groups=self._groups | fed)
+        feeds = route(layouts_of(self), inputs, over_time)
+        new = {name: self._groups[name].updated(each, over_time) for name, each in feeds.items()}
+        return Metrics(_groups=self._groups | new, _keys=self._keys)
 
 
 def from_groups(groups: Iterable[Group]) -> Metrics:
@@ -183,6 +196,38 @@ def merged_over(metrics: Metrics, axis_name: Hashable | None) -> Metrics:
 
 def read(metrics: Metrics) -> list[Readings]:
     return [Readings(kernels.read(g.recipe, g.arrays), g.layout) for g in groups_of(metrics)]
+
+
+def declared_for(metrics: Metrics, key: keys.Key, value: Any, metric: Metric | None) -> Metrics:
+    """The state with the keys that `log` would declare."""
+    name = keys.as_key(key)
+    inputs = flatten_inputs(value, None, name)
+    return _with_entries(metrics, _logged_entries(metrics, name, inputs, metric))
+
+
+def _logged_entries(
+    metrics: Metrics, key: str, inputs: dict[str, Input], metric: Metric | None
+) -> list[Entry]:
+    if metric is None:
+        layouts = layouts_of(metrics)
+        new = [name for name in inputs if not any(name in each.readers for each in layouts)]
+        return layout.parse(dict.fromkeys(new, Mean()))
+    entries = layout.parse(dict.fromkeys(inputs, metric))
+    # A metric whose sources are the full names of what was given reads just those.
+    if all(entry.sources == (entry.key,) or {*entry.sources} == {*inputs} for entry in entries):
+        return entries
+    return [layout.entry_for(key, metric, parent=key, own=keys.join(key, "value"))]
+
+
+def _with_entries(metrics: Metrics, entries: list[Entry]) -> Metrics:
+    if not entries:
+        return metrics
+    old = {group.recipe: group for group in groups_of(metrics)}
+    neighbour = next(iter(old.values()))
+    return from_groups(
+        old[each.recipe].arranged(each) if each.recipe in old else Group.empty(each, neighbour)
+        for each in layout.arrange(layouts_of(metrics), entries)
+    )
 
 
 def _declared(declaration: Any) -> list[Entry]:

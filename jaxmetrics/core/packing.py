@@ -4,17 +4,32 @@ Dispatch, transfers and collectives cost per array, so fewer arrays make a cheap
 leaves stay apart, where the compiler can update them in place.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Array
 
+_SCALARS_PER_KERNEL = 32
+
 WORDS = "words"
 Arrays = dict[str, Array]
+
+
+def stack(arrays: Sequence[Array]) -> Array:
+    """`jnp.stack`, made cheap for hundreds of scalars."""
+    if arrays[0].ndim:
+        return jnp.stack(arrays)
+    # XLA gives each operand of a wide concatenation a kernel of its own, but fuses a selection.
+    blocks = []
+    for start in range(0, len(arrays), _SCALARS_PER_KERNEL):
+        block = arrays[start : start + _SCALARS_PER_KERNEL]
+        cases = [jax.lax.broadcast(scalar, (len(block),)) for scalar in block]
+        blocks.append(jax.lax.select_n(jax.lax.iota(jnp.int32, len(block)), *cases))
+    return jnp.concatenate(blocks)
 
 
 def named_leaves(tree: Any) -> Arrays:
@@ -45,22 +60,22 @@ class Packing:
 
     def pack(self, state: Any) -> Arrays:
         state = jax.tree.map(jnp.asarray, state)
-        try:
-            chex.assert_trees_all_equal_shapes_and_dtypes(state, self.template)
-        except AssertionError as error:
+        same_tree = jax.tree.structure(state) == self._structure
+        if not (same_tree and describe(state) == describe(self.template)):
             raise TypeError(
                 f"The methods of {self._owner} must return a state with the structure, shapes and "
                 f"dtypes of init(). Expected {describe(self.template)}, but got {describe(state)}."
-            ) from error
+            )
         arrays, words = {}, []
         for name, leaf in named_leaves(state).items():
             if not _word_count(leaf):
                 arrays[name] = leaf.astype(leaf.dtype)  # drops a weak type
             elif leaf.dtype == bool:
-                words.append(leaf.astype(jnp.uint32)[None])
+                words.append(leaf.astype(jnp.uint32))
             else:
-                words.append(jax.lax.bitcast_convert_type(leaf, jnp.uint32).reshape(-1))
-        return {WORDS: jnp.concatenate(words), **arrays}
+                bits = jax.lax.bitcast_convert_type(leaf, jnp.uint32)
+                words += list(bits) if bits.ndim else [bits]
+        return {WORDS: stack(words), **arrays}
 
     def unpack(self, arrays: Arrays) -> Any:
         """One state from JAX's arrays, or any stack of them from NumPy's."""

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.batch import Batch, flattened, screened, skipped_in
 from jaxmetrics.core.exact import Count, float_dtype, select
-from jaxmetrics.core.feeds import Feed, screen
+from jaxmetrics.core.feeds import Feed, Form, Observations
 from jaxmetrics.core.metric import Metric, State
-from jaxmetrics.core.packing import Arrays, Packing
+from jaxmetrics.core.packing import WORDS, Arrays, Packing
+from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
+from jaxmetrics.core.reduction import exact_sum
 
 
 class Row(NamedTuple):
@@ -29,6 +32,13 @@ class Reading(NamedTuple):
 
     results: Any
     nonfinite: Count
+
+
+class Behaviour(NamedTuple):
+    """What tracing shows of a metric's update."""
+
+    weighs: bool  # whether the weights reach the state
+    has_effects: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,16 +57,12 @@ class Recipe:
     def bytes_per_key(self) -> int:
         return self.packing.nbytes * math.prod(self.metric.shape)
 
-    @functools.cached_property
-    def weighs(self) -> bool:
-        """Whether the metric's update reads the weights at all."""
-        if not self.metric._takes_floats:
-            return False
-        floats = jax.ShapeDtypeStruct((2,), self.dtype)
-        batch = Batch(floats, jax.ShapeDtypeStruct((2,), bool), floats)
-        jaxpr = jax.make_jaxpr(self.metric.update)(self.packing.template.state, batch).jaxpr
-        read = [variable for equation in jaxpr.eqns for variable in equation.invars]
-        return any(variable is jaxpr.invars[-1] for variable in read)
+    @property
+    def protocol(self) -> InputMetric:
+        return resolve(self.metric)
+
+    def behaviour(self, form: Form, over_time: bool) -> Behaviour:
+        return _behaviour(self, form._replace(shape=(2,) * (1 + over_time)))
 
     def unpack(self, arrays: Arrays) -> Row:
         if self.dtype != float_dtype():
@@ -64,18 +70,39 @@ class Recipe:
                 f"The state of {self.metric!r} was made for {self.dtype}, but JAX now uses "
                 f"{float_dtype()}. Set jax_enable_x64 before creating Metrics, and leave it."
             )
+        if arrays[WORDS].dtype != np.uint32:
+            raise TypeError(
+                f"The state of {self.metric!r} was averaged or cast to {arrays[WORDS].dtype}, as "
+                "by pmean or tree.map(mean), which destroys it. Merge devices with combine(), or "
+                "with compute(axis_name) inside pmap or shard_map."
+            )
         return self.packing.unpack(arrays)
 
     def empty(self) -> Arrays:
         return self.packing.pack(self._empty_row())
 
-    def advance(self, arrays: Arrays, feed: Feed, timed: bool) -> Arrays:
+    def advance(self, arrays: Arrays, feed: Feed, over_time: bool) -> Arrays:
+        """The row after a feed that has been prepared and spread."""
         state, nonfinite, ticks = self.unpack(arrays)
-        batch, skipped = screen(feed, self.metric._usable)
-        state = (self.metric.extend if timed else self.metric.update)(state, batch)
+        batch = _batch(feed)
+        state = (self.metric.extend if over_time else self.metric.update)(state, batch)
         if ticks is not None:
-            ticks += Count.of(np.uint32(len(batch.valid) if timed else 1))
-        return self.packing.pack(Row(state, nonfinite + skipped, ticks))
+            ticks += _ticks(batch, over_time)
+        return self.packing.pack(Row(state, nonfinite + _skipped(feed, batch), ticks))
+
+    @property
+    def measures(self) -> bool:
+        """Whether every update is a `merge` with what `measure` gives."""
+        kind = type(self.metric)
+        return kind.update is Unordered.update and kind.extend is Unordered.extend
+
+    def measure(self, feed: Feed, over_time: bool) -> Arrays:
+        """A row for one feed alone, to follow the state through `then`."""
+        assert isinstance(self.metric, Unordered)
+        batch = _batch(feed)
+        state = self.metric.measure(flattened(batch) if self.metric.flat else batch)
+        ticks = _ticks(batch, over_time) if self.replicated else None
+        return self.packing.pack(Row(state, _skipped(feed, batch), ticks))
 
     def reset(self, arrays: Arrays, lifetime: bool) -> Arrays:
         if lifetime or not self.metric.lifetime:
@@ -88,6 +115,12 @@ class Recipe:
             return select(a.ticks < b.ticks, second, first)
         state = self.metric.merge(a.state, b.state)
         return self.packing.pack(Row(state, a.nonfinite + b.nonfinite, None))
+
+    def then(self, earlier: Arrays, later: Arrays) -> Arrays:
+        a, b = self.unpack(earlier), self.unpack(later)
+        ticks = None if a.ticks is None or b.ticks is None else a.ticks + b.ticks
+        state = self.protocol.then(a.state, b.state)
+        return self.packing.pack(Row(state, a.nonfinite + b.nonfinite, ticks))
 
     def split(self, arrays: Arrays, n: int) -> Arrays:
         if self.replicated:
@@ -102,3 +135,27 @@ class Recipe:
 
     def _empty_row(self) -> Row:
         return Row(self.metric.init(), Count.zero(), Count.zero() if self.replicated else None)
+
+
+def _batch(feed: Feed) -> Batch:
+    assert isinstance(feed.given, Observations)
+    weights = feed.weights[0] if feed.weights else None
+    return screened(feed.given.values, feed.masks, weights, feed.given.exact)
+
+
+def _ticks(batch: Batch, over_time: bool) -> Count:
+    return Count.of(np.uint32(len(batch.valid) if over_time else 1))
+
+
+def _skipped(feed: Feed, batch: Batch) -> Count:
+    return sum(map(exact_sum, feed.skipped), skipped_in(batch))
+
+
+@functools.lru_cache(maxsize=1024)
+def _behaviour(recipe: Recipe, form: Form) -> Behaviour:
+    advance = recipe.metric.extend if len(form.shape) > 1 else recipe.metric.update
+    valid, weights = (jax.ShapeDtypeStruct(form.shape, x) for x in (bool, recipe.dtype))
+    batch = Batch(form.abstract(form.shape).values, valid, weights)
+    jaxpr = jax.make_jaxpr(advance)(recipe.packing.template.state, batch).jaxpr
+    _, needed = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Behaviour(needed[-1], bool(jaxpr.effects))

@@ -25,7 +25,7 @@ class Series:
 
 
 @struct.dataclass
-class Bins:
+class BinCounts:
     """A histogram's counts, from underflow to overflow."""
 
     counts: Count
@@ -39,6 +39,14 @@ class Image:
     counts: Count
 
 
+@struct.dataclass
+class Confusion:
+    """A confusion matrix, with a row for each true class, and the names of the classes."""
+
+    counts: Count | Total
+    names: tuple[str, ...] = struct.field(pytree_node=False)
+
+
 @dataclasses.dataclass
 class HostResults:
     """Flat results as Python numbers and NumPy arrays, with what writers need to show them."""
@@ -46,6 +54,7 @@ class HostResults:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     kinds: dict[str, Kind] = dataclasses.field(default_factory=dict)
     edges: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    labels: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 @struct.dataclass
@@ -80,11 +89,14 @@ class Readings:
             elif isinstance(result, Series):
                 named = {name: self._trimmed(series) for name, series in named.items()}
                 into.kinds.update(dict.fromkeys(names, "series"))
-            elif isinstance(result, Bins):
+            elif isinstance(result, BinCounts):
                 into.kinds.update(dict.fromkeys(names, "histogram"))
                 into.edges.update(dict.fromkeys(names, result.edges))
             elif isinstance(result, Image):
                 into.kinds.update(dict.fromkeys(names, "image"))
+            elif isinstance(result, Confusion):
+                into.kinds.update(dict.fromkeys(names, "confusion"))
+                into.labels.update(dict.fromkeys(names, result.names))
             into.values.update(named)
 
     def _columns(self, skip_zeros: bool = False) -> Iterator[tuple[list[str], Any]]:
@@ -105,7 +117,7 @@ class Readings:
         if isinstance(result, Series):  # each value's own axes go last, as they were fed
             values = self._numbers(result.values, exact)
             return namespace(values).moveaxis(values, -1, len(self.batch_shape) + 1)
-        if isinstance(result, Bins | Image):
+        if isinstance(result, BinCounts | Image | Confusion):
             result = result.counts
         if isinstance(result, Count | Total):
             return result.exact() if exact else result.rounded()
@@ -118,7 +130,9 @@ class Readings:
 
 
 def _is_result(node: Any) -> bool:
-    return isinstance(node, np.ndarray | jax.Array | Count | Total | Series | Bins | Image)
+    return isinstance(
+        node, np.ndarray | jax.Array | Count | Total | Series | BinCounts | Image | Confusion
+    )
 
 
 def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from jaxmetrics.core import keys
+from jaxmetrics.core.checks import checked_feed
 from jaxmetrics.core.feeds import Feed
 from jaxmetrics.core.layout import Entry, Layout
 from jaxmetrics.core.values import Input
 
 
 def route(
-    layouts: Sequence[Layout], inputs: Mapping[str, Input], timed: bool
+    layouts: Sequence[Layout], inputs: Mapping[str, Input], over_time: bool
 ) -> dict[str, dict[str, Feed]]:
     """The feeds for each key, under the name of its group."""
     feeds: dict[str, dict[str, Feed]] = {}
@@ -20,25 +21,19 @@ def route(
         for layout, entry in readers:
             group = feeds.setdefault(layout.name, {})
             if entry.key not in group:
-                group[entry.key] = _feed(layout, entry, inputs, timed)
-    if timed and not _common_ticks(feeds):
+                group[entry.key] = _feed(entry, inputs, over_time)
+    if over_time and not _common_ticks(feeds):
         return {}
     return feeds
 
 
-def _feed(layout: Layout, entry: Entry, inputs: Mapping[str, Input], timed: bool) -> Feed:
+def _feed(entry: Entry, inputs: Mapping[str, Input], over_time: bool) -> Feed:
     if missing := [source for source in entry.sources if source not in inputs]:
         raise KeyError(
             f"Key {entry.key!r} reads {' and '.join(map(repr, entry.sources))}, but "
             f"{missing[0]!r} was not given. Feed them in the same call."
         )
-    given = [inputs[source] for source in entry.sources]
-    if any(each.weights for each in given) and not layout.recipe.weighs:
-        raise TypeError(
-            f"Key {entry.key!r} got a Weighted value, but {entry.metric!r} cannot weigh. Feed it "
-            "a plain or Masked value, or declare Mean, Sum, Summary or Ema."
-        )
-    return entry.metric._feed(given, timed)
+    return checked_feed(entry, [inputs[source] for source in entry.sources], over_time)
 
 
 def _common_ticks(feeds: Mapping[str, Mapping[str, Feed]]) -> int:

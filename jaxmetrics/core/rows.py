@@ -24,6 +24,11 @@ def take(arrays: Arrays, rows: np.ndarray) -> Arrays:
     return jax.tree.map(lambda array: _pick([array], rows), arrays)
 
 
+def joined(parts: Sequence[Arrays]) -> Arrays:
+    # Without the barrier, XLA may fuse what made all the parts into one slowly compiled kernel.
+    return jax.tree.map(lambda *x: lax.concatenate(x, 0), *lax.optimization_barrier(parts))
+
+
 def replaced(arrays: Arrays, new: Sequence[tuple[np.ndarray, Arrays]]) -> Arrays:
     """The arrays with some sets of rows replaced.
 
@@ -39,6 +44,9 @@ def replaced(arrays: Arrays, new: Sequence[tuple[np.ndarray, Arrays]]) -> Arrays
 
 def _pick(pieces: Sequence[Array], rows: np.ndarray) -> Array:
     """Some rows of the pieces, which are numbered end to end."""
+    start = sum(map(len, pieces[:-1]))
+    if np.array_equal(rows, start + np.arange(len(pieces[-1]))):
+        return pieces[-1]
     if isinstance(pieces[0], jax.core.Tracer) and pieces[0].size >= _LARGE_ROW * len(pieces[0]):
         # XLA sees through slices, so a run of updates copies each large row only once.
         places = [(piece, row) for piece in pieces for row in range(len(piece))]

@@ -14,7 +14,12 @@ from jaxmetrics.core.exact import Array, float_dtype
 
 @struct.dataclass
 class Masked:
-    """A value, or a tree of values, that counts only where `mask` is non-zero."""
+    """A value, or a tree of values, that counts only where `mask` is non-zero.
+
+    >>> losses = jm.Masked(jnp.array([1.0, 3.0, 99.0]), jnp.array([True, True, False]))
+    >>> jm.summarize(jm.Metrics().log("loss", losses))
+    {'loss': 2.0}
+    """
 
     value: Any
     mask: Any
@@ -26,10 +31,28 @@ class Weighted:
 
     A weight is shaped like a mask. Zero leaves its element out; a negative or non-finite weight
     skips the element and counts it as non-finite.
+
+    >>> metrics = jm.Metrics().log("loss", jm.Weighted(1.0, 30)).log("loss", jm.Weighted(5.0, 10))
+    >>> jm.summarize(metrics)
+    {'loss': 2.0}
     """
 
     value: Any
     weight: Any
+
+
+@struct.dataclass
+class Screened(Masked):
+    """A value from which `skipped` non-finite ones were already left out, to count as such."""
+
+    skipped: Any
+
+
+@struct.dataclass
+class Leading:
+    """A mask or weight for any number of its value's leading axes."""
+
+    array: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +63,7 @@ class Input:
     value: Any
     masks: tuple[Any, ...] = ()
     weights: tuple[Any, ...] = ()
+    skipped: tuple[tuple[Any, tuple[Any, ...]], ...] = ()  # each with the masks around it
 
 
 def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Input]:
@@ -56,14 +80,17 @@ def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Inpu
 
 def _unwrap(outer: Input) -> list[Input]:
     inputs = []
-    masks, weights = outer.masks, outer.weights
+    masks, weights, skipped = outer.masks, outer.weights, outer.skipped
     for key, node, _ in keys.walk(outer.value, _is_wrapped_or_array, outer.key):
+        if _is_masked_array(node):
+            node = Masked(node.data, ~np.ma.getmaskarray(node))
         if isinstance(node, Masked):
-            inputs += _unwrap(Input(key, node.value, (*masks, node.mask), weights))
+            more = ((node.skipped, masks),) if isinstance(node, Screened) else ()
+            inputs += _unwrap(Input(key, node.value, (*masks, node.mask), weights, skipped + more))
         elif isinstance(node, Weighted):
-            inputs += _unwrap(Input(key, node.value, masks, (*weights, node.weight)))
+            inputs += _unwrap(Input(key, node.value, masks, (*weights, node.weight), skipped))
         else:
-            inputs.append(Input(key, node, masks, weights))
+            inputs.append(Input(key, node, masks, weights, skipped))
     return inputs
 
 
@@ -71,8 +98,22 @@ def _is_wrapped_or_array(node: Any) -> bool:
     return isinstance(node, Masked | Weighted | jax.Array)
 
 
-def as_numbers(what: str, value: Any) -> Array:
-    """A JAX or NumPy array of real numbers. Host values keep their precision."""
+def _is_masked_array(node: Any) -> bool:
+    return isinstance(node, np.ndarray) and hasattr(node, "mask")  # without importing numpy.ma
+
+
+def as_numbers(what: str, value: Any, masked: int | None = None) -> Array:
+    """A JAX or NumPy array of real numbers. Host values keep their precision.
+
+    The hidden elements of a NumPy masked array become `masked`, and are refused without it.
+    """
+    if _is_masked_array(value) and np.ma.is_masked(value):
+        if masked is None:
+            raise ValueError(
+                f"{what} is a NumPy masked array, whose mask has no meaning here. Call its "
+                "filled(), with NaN for elements to skip and count."
+            )
+        value = value.filled(masked)
     # A copy, since JAX reads it later, and by then an environment may have reused its buffer.
     array = value if isinstance(value, jax.Array) else np.array(value)
     real = (jnp.bool_, jnp.integer, jnp.floating)

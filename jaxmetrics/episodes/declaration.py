@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import with_shape
 from jaxmetrics.episodes.settings import Settings
 from jaxmetrics.stats.simple import Counter
 
@@ -33,4 +34,4 @@ def _shaped(key: str, metric: Any, shape: tuple[int, ...]) -> Metric:
             f"Key {key!r} has shape {shape}, but got {metric!r}. Leave out shape=, since each "
             "key takes the shape of its field."
         )
-    return metric._with_shape(shape)
+    return with_shape(metric, shape)

@@ -31,8 +31,7 @@ def read_now(metrics: Metrics) -> HostResults:
     others: list[Group] = []
     for group in groups_of(processes.readable(metrics)):
         # For these, a round trip to the device would take longer than the arithmetic.
-        is_simple = vars(type(group.recipe.metric)).get("_computes_on_host")
-        (simple if is_simple else others).append(group)
+        (simple if group.recipe.protocol.on_host else others).append(group)
     pending = read_copy(from_groups(others)) if others else []
     with np.errstate(all="ignore"):
         readings = [Readings(each.recipe.read(fetch(each.arrays)), each.layout) for each in simple]

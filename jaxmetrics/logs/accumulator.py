@@ -6,8 +6,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxmetrics.core import keys
+import numpy as np
+
+from jaxmetrics.core import keys, layout
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import Transform, resolve
 from jaxmetrics.core.results import HostResults
 from jaxmetrics.core.values import Masked
 from jaxmetrics.host.logged.values import refuse_tracer
@@ -18,7 +21,7 @@ from jaxmetrics.logs.meters import Meter
 from jaxmetrics.logs.returns import Returns
 from jaxmetrics.stats.simple import Counter
 from jaxmetrics.stats.window import Window
-from jaxmetrics.stats.wrappers import Replicated, Transform, check_transform
+from jaxmetrics.stats.wrappers import check_transform
 
 _DECLARATIONS = (Metric, Rate, Episodic, Smoothed)
 _MOST_PLANS = 256
@@ -41,7 +44,7 @@ class _Reader(NamedTuple):
                 first = self.transform(first)
         if len(self.sources) == 1:
             return self.meter.capture(first)
-        return self.meter.capture((first, values[self.sources[1]]))
+        return self.meter.capture((first, *(values[name] for name in self.sources[1:])))
 
 
 class Accumulator:
@@ -128,7 +131,7 @@ def _reader(key: str, declared: Any, parent: str) -> _Reader:
         return inner._replace(meter=meters.Smoothing(inner.meter, declared.coeff))
     if isinstance(declared, Episodic):
         over = declared.over
-        if not isinstance(over, Metric) or over.shape or over._sources() or not over._takes_floats:
+        if not isinstance(over, Metric) or not _takes_plain_floats(over):
             raise TypeError(
                 f"Key {key!r} got over={over!r}. Pass a metric of plain floats, such as Mean() "
                 "or Window(100)."
@@ -139,15 +142,23 @@ def _reader(key: str, declared: Any, parent: str) -> _Reader:
     if not isinstance(declared, Metric):
         remedy = "Call the class" if isinstance(declared, type) else "Declare one such as Mean()"
         raise TypeError(f"Key {key!r} needs a metric, but got {declared!r:.80}. {remedy}.")
-    while isinstance(declared, Replicated):
-        declared = declared.metric
-    sources = named(*declared._sources())
-    transform = getattr(declared, "transform", None) if sources else None
-    return _Reader(_meter(key, declared), sources or (key,), transform)
+    entry = layout.entry_for(key, declared, parent)
+    return _Reader(_meter(key, declared), entry.sources, entry.transform)
+
+
+def _takes_plain_floats(metric: Metric) -> bool:
+    protocol = resolve(metric)
+    if metric.shape or protocol.sources:
+        return False
+    try:
+        protocol.prepare(np.zeros(1, np.float32))
+    except TypeError:
+        return False
+    return True
 
 
 def _meter(key: str, declared: Metric) -> Meter:
-    metric, _ = declared._storage()
+    metric = resolve(declared).canonical()
     settings = meters.host_settings(metric)
     if settings is None:
         return Blocked(key, metric)

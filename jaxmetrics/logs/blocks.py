@@ -6,17 +6,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmetrics.core.checks import checked_feed
+from jaxmetrics.core.feeds import Feed, Form, Observations, prepared
+from jaxmetrics.core.layout import Entry
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.metrics import Metrics, entries_of
+from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of
 from jaxmetrics.core.results import HostResults
-from jaxmetrics.core.values import Input, Masked
+from jaxmetrics.core.values import Input
 from jaxmetrics.host.logged.track import MOST_ELEMENTS
 from jaxmetrics.host.logged.values import Deferred, capture_numbers
 from jaxmetrics.host.results import read_now
 from jaxmetrics.logs.meters import Meter
-from jaxmetrics.stats.bins import Heatmap
 
 _MOST_TICKS = 1024
+
+
+class _Transformed(Entry):
+    """A key whose values have been through its transform already."""
+
+    transform = None
 
 
 class Blocked(Meter):
@@ -24,38 +32,35 @@ class Blocked(Meter):
 
     def __init__(self, key: str, metric: Metric) -> None:
         super().__init__(key, metric.lifetime)
-        self._metric, self._state = metric, Metrics({key: metric})
-        self._sources = entries_of(self._state)[key].sources
-        self._kept = metric.shape + ((len(metric.grid),) if isinstance(metric, Heatmap) else ())
-        self._ticks: list[list[Deferred]] = []
+        self._state = Metrics({key: metric})
+        self._entry = _Transformed(key, metric, entries_of(self._state)[key].sources)
+        self._ticks: list[Feed] = []
         self._widest = 0
-        self._checked: Any = None
 
-    def capture(self, value: Any) -> list[Deferred]:
-        sides = value if len(self._sources) > 1 else [value]
-        entries = [capture_numbers(self.key, side) for side in sides]
-        tick = [x if isinstance(x, Deferred) else Deferred(np.asarray(x)) for x in entries]
-        signature = [(side.array.shape, side.array.dtype) for side in tick]
-        if signature != self._checked:
-            blanks = [Input(self.key, np.zeros(*each)) for each in signature]
-            self._metric._feed(blanks, timed=False)
-            self._checked = signature
-        return tick
+    def capture(self, value: Any) -> Feed:
+        inputs = []
+        for side in value if len(self._entry.sources) > 1 else [value]:
+            entry = capture_numbers(self.key, side)
+            given = entry if isinstance(entry, Deferred) else Deferred(entry)
+            inputs.append(Input(self.key, given.array, () if given.mask is None else (given.mask,)))
+        feed = checked_feed(self._entry, inputs, over_time=False)
+        return prepared(self._entry.recipe.metric, False, feed)
 
-    def add(self, entry: list[Deferred]) -> None:
-        widest = max(side.array.size for side in entry)
-        count = len(self._ticks)
-        if count >= _MOST_TICKS or (count + 1) * max(self._widest, widest) > MOST_ELEMENTS:
+    def add(self, entry: Feed) -> None:
+        count, is_full = len(self._ticks), False
+        if count:
+            is_full = (count + 1) * max(self._widest, entry.size) > MOST_ELEMENTS
+            is_full |= self._ticks[0].form.structure != entry.form.structure
+            is_full |= self._ticks[0].form.dtypes != entry.form.dtypes
+        if is_full or count >= _MOST_TICKS:
             self._fold()
-        self.fed, self._widest = True, max(self._widest, widest)
+        self.fed, self._widest = True, max(self._widest, entry.size)
         self._ticks.append(entry)
 
     def report(self, into: HostResults) -> None:
         self._fold()
-        results = read_now(self._state)
-        into.values |= results.values
-        into.kinds |= results.kinds
-        into.edges |= results.edges
+        for name, found in vars(read_now(self._state)).items():
+            vars(into)[name] |= found
 
     def reset(self) -> None:
         self._fold()
@@ -65,23 +70,30 @@ class Blocked(Meter):
     def _fold(self) -> None:
         ticks, self._ticks, self._widest = self._ticks, [], 0
         if ticks:
-            blocks = map(self._block, zip(*ticks, strict=True))
-            self._state = self._state.extend(dict(zip(self._sources, blocks, strict=True)))
+            (group,) = groups_of(self._state)
+            block = _block(jax.device_get(ticks), self._entry.metric.shape)
+            self._state = from_groups([group.updated({self.key: block}, over_time=True)])
 
-    def _block(self, ticks: tuple[Deferred, ...]) -> Masked:
-        """The ticks, stacked and padded to one of a few shapes, since each shape compiles."""
-        arrays = jax.device_get([tick.array for tick in ticks])
-        rows = [array.reshape(-1, *self._kept) for array in arrays]
-        whole = all(row.dtype.kind in "biu" for row in rows)
-        shape = (_padded(len(rows)), _padded(max(map(len, rows))), *self._kept)
-        values, mask = np.zeros(shape, np.int64 if whole else np.float64), np.zeros(shape, bool)
-        for at, (tick, row) in enumerate(zip(ticks, rows, strict=True)):
-            values[at, : len(row)] = row
-            mask[at, : len(row)] = (
-                tick.mask is None
-                or np.broadcast_to(np.asarray(tick.mask), tick.array.shape).reshape(row.shape) != 0
-            )
-        return Masked(values, mask)
+
+def _block(ticks: list[Feed], kept: tuple[int, ...]) -> Feed:
+    """Prepared ticks, stacked and padded to one of a few shapes, since each shape compiles."""
+    widths = [math.prod(tick.shape) // math.prod(kept) for tick in ticks]
+    shape = (_padded(len(ticks)), _padded(max(widths)), *kept)
+
+    def stacked(*arrays: np.ndarray) -> np.ndarray:
+        block = np.zeros(shape, arrays[0].dtype)
+        for row, array, width in zip(block, arrays, widths, strict=False):
+            row[:width] = array.reshape(width, *kept)
+        return block
+
+    def is_wanted(tick: Feed) -> np.ndarray:
+        wanted = np.ones(tick.shape, bool)
+        for mask in tick.masks:
+            wanted &= mask
+        return wanted
+
+    given: Observations = jax.tree.map(stacked, *(tick.given for tick in ticks))
+    return Feed(given, (stacked(*map(is_wanted, ticks)),), (), (), Form.of(given))
 
 
 def _padded(size: int) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 from jaxmetrics.core.keys import Key
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.stats.wrappers import Transform
+from jaxmetrics.core.protocol import Transform
 
 
 @dataclasses.dataclass(frozen=True)

@@ -94,7 +94,10 @@ class Counted(Tracked):
         entry = super().capture(value)
         if type(entry) is not int:
             numbers = entry.array if isinstance(entry, Deferred) else np.asarray(entry)
-            Counter()._coerce(self.key, numbers)
+            try:
+                Counter().prepare(numbers)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"Key {self.key!r} is a Counter: {error}") from None
         return entry
 
 

@@ -12,40 +12,45 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Count, Total, divide, float_dtype, namespace
-from jaxmetrics.core.metric import Unordered
-from jaxmetrics.core.results import Bins, Image
+from jaxmetrics.core.exact import Array, Count, divide, float_dtype, namespace
+from jaxmetrics.core.metric import checked_sizes
+from jaxmetrics.core.protocol import Unordered
+from jaxmetrics.core.reduction import exact_sum
+from jaxmetrics.core.results import BinCounts, Image
 from jaxmetrics.stats.simple import require_integers
+from jaxmetrics.stats.tally import count_where, is_few, tally
 
-_BINS_PER_OBSERVATION = 256  # adding to this many costs less than sorting one observation
 _FEW_EDGES = 32  # comparing with each of this many costs less than a binary search
-
-
-def tally(counts: Count, bins: Array, valid: Array) -> Count:
-    """The counts with one added to the bin of each valid observation."""
-    ones = valid.astype(jnp.uint32)
-    if counts.low.size <= _BINS_PER_OBSERVATION * bins.size:
-        return counts + Count.of(jnp.zeros_like(counts.low).at[bins].add(ones))
-    # With many bins, visit only those that were hit. Each word is only ever added to, never read
-    # and written back, so the first visit to a bin carries for all of them.
-    low = counts.low.at[bins].add(ones)
-    hit = jnp.sort(bins)
-    is_first = jnp.diff(hit, prepend=-1) != 0
-    carry = is_first & (low[hit] < counts.low[hit])
-    return Count(low, counts.high.at[hit].add(carry.astype(jnp.uint32)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Binned(Unordered):
+    flat = False
+
     @property
     @abc.abstractmethod
     def _bin_count(self) -> int: ...
 
+    @abc.abstractmethod
+    def _bins(self, values: Any) -> Array:
+        """The bin of each observation."""
+
     def init(self) -> Count:
         return Count.zero((self._bin_count,))
 
+    def measure(self, batch: Batch) -> Count:
+        return self.update(self.init(), batch)
+
     def update(self, state: Count, batch: Batch) -> Count:
-        return tally(state, batch.values, batch.valid)
+        if is_few(self._bin_count, batch):
+            return state + self._compared(batch)
+        return tally(state, self._bins(batch.values), batch.valid)
+
+    def _compared(self, batch: Batch) -> Count:
+        """The counts, from a test of every observation for every bin."""
+        return count_where(
+            batch, [lambda x, n=n: self._bins(x) == n for n in range(self._bin_count)]
+        )
 
     def merge(self, a: Count, b: Count) -> Count:
         return a + b
@@ -57,6 +62,10 @@ class Histogram(_Binned):
     """Counts below `edges[0]`, in each bin, and above `edges[-1]`: one more count than edges.
 
     As in NumPy, a bin includes its left edge, and the last bin its right edge too.
+
+    >>> metrics = jm.Metrics({"x": jm.Histogram([0, 1, 2])}).update({"x": jnp.array([0.5, 2, 7])})
+    >>> jm.summarize(metrics)["x"].tolist()
+    [0, 1, 1, 1]
 
     Attributes:
         edges: At least two finite, increasing numbers.
@@ -75,46 +84,49 @@ class Histogram(_Binned):
                 f"Histogram got edges={self.edges!r:.80}. Pass at least two finite numbers that "
                 f"increase in {float_dtype()}, such as np.linspace(0, 1, 11)."
             )
-        self._set(edges=tuple(edges.tolist()))
+        vars(self).update(edges=tuple(edges.tolist()))
 
     @property
     def _bin_count(self) -> int:
         return len(self.edges) + 1
 
-    def update(self, state: Count, batch: Batch) -> Count:
-        edges = np.asarray(self.edges, batch.values.dtype)
-        method = "compare_all" if edges.size <= _FEW_EDGES else "scan"
-        bins = jnp.searchsorted(edges[:-1], batch.values, side="right", method=method)
-        return tally(state, jnp.where(batch.values > edges[-1], bins + 1, bins), batch.valid)
+    def _bins(self, values: Array) -> Array:
+        edges = np.asarray(self.edges, values.dtype)
+        method = "compare_all" if edges.size <= _FEW_EDGES else "scan_unrolled"
+        bins = jnp.searchsorted(edges[:-1], values, side="right", method=method)
+        return jnp.where(values > edges[-1], bins + 1, bins)
 
-    def compute(self, state: Count) -> Bins:
-        return Bins(state, tuple(self.edges))
+    def _compared(self, batch: Batch) -> Count:
+        *inner, last = np.asarray(self.edges, batch.values.dtype)
+        tests = [lambda x, edge=edge: x >= edge for edge in (-np.inf, *inner)]
+        at_least = count_where(batch, [*tests, lambda x: x > last])
+        return at_least - jax.tree.map(lambda words: jnp.pad(words[1:], (0, 1)), at_least)
+
+    def compute(self, state: Count) -> BinCounts:
+        return BinCounts(state, tuple(self.edges))
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Coded(_Binned):
-    """Fed integers that name their bins. Those out of range count as non-finite."""
-
-    _takes_floats = False
-
-    def _flat_index(self, cells: Array, grid: tuple[int, ...]) -> Array:
-        """The row-major index of `[..., len(grid)]` cells, or -1 for one outside the grid."""
-        xp = namespace(cells)
-        cells = cells if cells.dtype.itemsize == 8 else cells.astype(np.int32)
-        inside, index = True, 0
-        for axis, size in enumerate(grid):
-            inside &= (cells[..., axis] >= 0) & (cells[..., axis] < size)
-            index = index * size + xp.clip(cells[..., axis], 0, size).astype(np.int32)
-        return xp.where(inside, index, np.int32(-1))
-
-    def _usable(self, values: Any) -> Array:
-        return values >= 0
+def flat_index(cells: Sequence[Array], grid: Sequence[int]) -> tuple[Array, Array]:
+    """The row-major index of integer coordinates, and a float that is NaN outside the grid."""
+    xp = namespace(*cells)
+    inside, index = True, 0
+    for cell, size in zip(cells, grid, strict=True):
+        cell = cell if cell.dtype.itemsize == 8 else cell.astype(np.int32)
+        inside &= (cell >= 0) & (cell < size)
+        index = index * size + xp.clip(cell, 0, size - 1).astype(np.int32)
+    return index, xp.where(inside, np.float32(0), np.float32(np.nan))
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Heatmap(_Coded):
+class Heatmap(_Binned):
     """Visit counts on a grid, fed integer cells shaped `[..., len(grid)]`.
+
+    A cell outside the grid counts as non-finite.
+
+    >>> cells = jnp.array([[0, 2], [0, 2], [1, 0]])
+    >>> jm.summarize(jm.Metrics({"at": jm.Heatmap((2, 3))}).update({"at": cells}))["at"].tolist()
+    [[0, 0, 2], [1, 0, 0]]
 
     Attributes:
         grid: The size of each axis, such as `(rows, columns)`.
@@ -122,9 +134,11 @@ class Heatmap(_Coded):
 
     grid: tuple[int, ...]
 
+    masking = "elements"
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(grid=self._sizes("grid", self.grid or 0))
+        vars(self).update(grid=checked_sizes(self, "grid", self.grid or 0))
 
     @property
     def _bin_count(self) -> int:
@@ -133,20 +147,29 @@ class Heatmap(_Coded):
     def compute(self, state: Count) -> Image:
         return Image(jax.tree.map(lambda words: words.reshape(self.grid), state))
 
-    def _coerce(self, key: str, numbers: Array) -> Array:
-        require_integers(self, key, numbers, " after scaling positions to cells")
-        if numbers.shape[-1:] != (len(self.grid),):
+    def prepare(self, cells: Array) -> tuple[Array, Array]:  # type: ignore[override]
+        require_integers(cells, " after scaling positions to cells")
+        if cells.shape[-1:] != (len(self.grid),):
             raise ValueError(
-                f"The value of {key!r} has shape {numbers.shape}, but {self!r} expects cells "
-                f"[..., {len(self.grid)}]. Stack the coordinates with jnp.stack(..., axis=-1)."
+                f"it expects cells [..., {len(self.grid)}], but got the shape {cells.shape}. Stack "
+                "the coordinates with jnp.stack(..., axis=-1)."
             )
-        return self._flat_index(numbers, self.grid)
+        return flat_index([cells[..., axis] for axis in range(len(self.grid))], self.grid)
+
+    def _bins(self, values: tuple[Array, Array]) -> Array:
+        return values[0]
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Categories(_Coded):
+class Categories(_Binned):
     """A dict with the share of each name, fed integer codes that index `names`.
+
+    A code out of range counts as non-finite.
+
+    >>> metrics = jm.Metrics({"move": jm.Categories(("left", "right"))})
+    >>> jm.summarize(metrics.update({"move": jnp.array([0, 1, 1, 1])}))
+    {'move': {'left': 0.25, 'right': 0.75}}
 
     Attributes:
         names: Distinct strings, which become keys.
@@ -164,7 +187,7 @@ class Categories(_Coded):
                 "the order of their codes, such as ('win', 'draw', 'loss')."
             )
         keys.check_no_parents(names)
-        self._set(names=names)
+        vars(self).update(names=names)
 
     @property
     def _bin_count(self) -> int:
@@ -172,9 +195,14 @@ class Categories(_Coded):
 
     def compute(self, state: Count) -> dict[str, Array]:
         counts = state.rounded()
-        shares = divide(counts, Total.sum_of(counts).rounded())
+        shares = divide(counts, exact_sum(counts).rounded())
         return dict(zip(self.names, shares, strict=True))
 
-    def _coerce(self, key: str, numbers: Array) -> Array:
-        require_integers(self, key, numbers, "")
-        return self._flat_index(numbers[..., None], (len(self.names),))
+    def prepare(self, codes: Array) -> Array:  # type: ignore[override]
+        """Floats, which are what a plain metric that forwards to this one has to give."""
+        require_integers(codes)
+        index, outside = flat_index([codes], [len(self.names)])
+        return index.astype(np.float32) + outside
+
+    def _bins(self, values: Array) -> Array:
+        return values.astype(np.int32)

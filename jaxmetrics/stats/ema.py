@@ -5,13 +5,15 @@ import math
 import numbers
 from typing import NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, namespace
-from jaxmetrics.core.mean import Quotient
-from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.exact import Array, Count, Total, namespace, select
+from jaxmetrics.core.mean import Quotient, itself
+from jaxmetrics.core.protocol import InputMetric
+from jaxmetrics.core.reduction import exact_sum
 
 _LOG_OF_ZERO = -1e3  # its exponential is 0, but unlike -inf it can be multiplied by 0
 
@@ -23,11 +25,15 @@ class Average(NamedTuple):
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Ema(Metric):
+class Ema(InputMetric):
     """An exponential moving average over ticks, S / C.
 
     The first tick with a valid value sets S = Σwx and C = Σw. Each later one moves both toward
     its own sums by `coeff`. A tick with no valid value changes nothing.
+
+    >>> metrics = jm.Metrics({"loss": jm.Ema(0.25)}).update({"loss": 8.0}).update({"loss": 4.0})
+    >>> jm.summarize(metrics)
+    {'loss': 7.0}
 
     Attributes:
         coeff: The weight of the newest tick, above 0 and at most 1.
@@ -36,7 +42,8 @@ class Ema(Metric):
     coeff: float = 0.01
     lifetime: bool = dataclasses.field(default=True, kw_only=True)
 
-    _computes_on_host = True
+    flat = False
+    on_host = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,24 +52,32 @@ class Ema(Metric):
                 f"Ema got coeff={self.coeff!r}. Pass a coefficient above 0 and at most 1: the "
                 "weight of the newest tick, such as 0.01 to average over about 100 ticks."
             )
-        self._set(coeff=float(self.coeff))
+        vars(self).update(coeff=float(self.coeff))
 
     def init(self) -> Average:
         return Average(Quotient.zero(), np.False_)
 
     def update(self, state: Average, batch: Batch) -> Average:
-        xp = namespace(batch.values)
-        fed, one = batch.valid.any(), xp.ones((), batch.values.dtype)
-        keep, lose = xp.where(fed, 1 - self.coeff, one), xp.where(fed, self.coeff, 0 * one)
-        gain = xp.where(state.started, self.coeff, one)
-        return self._blend(state, batch, gain, keep, lose)
+        found = batch.reduce(sums=[itself])
+        has_data, one = _is_positive(found.count), jnp.ones((), batch.weights.dtype)
+        keep = jnp.where(has_data, 1 - self.coeff, one)
+        lose = jnp.where(has_data, self.coeff, 0 * one)
+        gain = jnp.where(state.started, self.coeff, one)
+        new = Quotient(*(Total.of(gain * each.high) for each in Quotient.of(found)))
+        return Average(decayed(state.sums, keep, lose).plus(new), state.started | has_data)
 
     def extend(self, state: Average, batch: Batch) -> Average:
-        gain, keep, lose = self._gains(batch.valid.any(axis=1), state.started, batch.values)
-        return self._blend(state, batch, gain[:, None], keep, lose)
+        has_data = _is_positive(jax.vmap(exact_sum)(batch.valid))
+        gain, keep, lose = gains(self.coeff, has_data, state.started, batch.weights)
+        found = batch.reduce(sums=[itself], scale=jnp.expand_dims(gain, range(1, batch.valid.ndim)))
+        sums = decayed(state.sums, keep, lose).plus(Quotient.of(found))
+        return Average(sums, state.started | has_data.any())
 
     def merge(self, a: Average, b: Average) -> Average:
         return Average(a.sums.plus(b.sums), a.started | b.started)
+
+    def then(self, earlier: Average, later: Average) -> Average:
+        return select(later.started, later, earlier)  # an average cannot be continued from outside
 
     def split(self, state: Average, n: int) -> Average:
         # Every part must know that the average has begun, or it would weigh its first tick fully.
@@ -71,25 +86,21 @@ class Ema(Metric):
     def compute(self, state: Average) -> Array:
         return state.sums.value()
 
-    def _gains(self, fed: Array, started: Array, like: Array) -> tuple[Array, Array, Array]:
-        """Each tick's weight after a run of ticks, and what the old sums keep and lose."""
-        xp = namespace(like)
-        decay = math.log1p(-self.coeff) if self.coeff < 1 else _LOG_OF_ZERO
-        rank = xp.cumsum(fed, dtype=np.int32)
-        later = (rank[-1] - rank).astype(like.dtype)
-        gain = xp.exp(decay * later)
-        gain = xp.where(started | (rank > 1), self.coeff * gain, gain)
-        total = decay * rank[-1].astype(like.dtype)
-        return gain, xp.exp(total), -xp.expm1(total)
 
-    def _blend(
-        self, state: Average, batch: Batch, gain: Array, keep: Array, lose: Array
-    ) -> Average:
-        """`keep` times the old sums, plus the observations weighed by `gain`."""
-        old = decayed(state.sums, keep, lose)
-        weights = batch.weights * gain
-        new = Quotient.of(Batch(*(x.reshape(-1) for x in (batch.values, batch.valid, weights))))
-        return Average(old.plus(new), state.started | batch.valid.any())
+def gains(coeff: float, has_data: Array, started: Array, like: Array) -> tuple[Array, Array, Array]:
+    """Each tick's weight after a run of ticks, and what the old sums keep and lose."""
+    xp = namespace(like)
+    decay = math.log1p(-coeff) if coeff < 1 else _LOG_OF_ZERO
+    rank = xp.cumsum(has_data, dtype=np.int32)
+    later = (rank[-1] - rank).astype(like.dtype)
+    gain = xp.exp(decay * later)
+    gain = xp.where(started | (rank > 1), coeff * gain, gain)
+    total = decay * rank[-1].astype(like.dtype)
+    return gain, xp.exp(total), -xp.expm1(total)
+
+
+def _is_positive(count: Count) -> Array:
+    return count.low | count.high != 0
 
 
 def decayed(sums: Quotient, keep: Array, lose: Array) -> Quotient:

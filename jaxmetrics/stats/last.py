@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, float_dtype, select
-from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import InputMetric
 
 
 class _Newest(NamedTuple):
@@ -17,8 +17,12 @@ class _Newest(NamedTuple):
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Last(Metric):
-    """The newest valid observation: by tick, then by position, then by device."""
+class Last(InputMetric):
+    """The newest valid observation: by tick, then by position, then by device.
+
+    >>> jm.summarize(jm.Metrics({"lr": jm.Last()}).update({"lr": 0.5}).update({"lr": 0.25}))
+    {'lr': 0.25}
+    """
 
     def init(self) -> _Newest:
         return _Newest(jnp.full((), -jnp.inf, float_dtype()), Count.zero())
@@ -37,6 +41,9 @@ class Last(Metric):
 
     def merge(self, a: _Newest, b: _Newest) -> _Newest:
         return select(jnp.isinf(b.value) | (jnp.isfinite(a.value) & (a.age < b.age)), a, b)
+
+    def then(self, earlier: _Newest, later: _Newest) -> _Newest:
+        return self.merge(earlier._replace(age=earlier.age + later.age), later)
 
     def compute(self, state: _Newest) -> Array:
         return jnp.where(jnp.isinf(state.value), jnp.nan, state.value)

@@ -1,6 +1,7 @@
 """Quantiles from a mergeable sketch: exact counts in logarithmic bins over every float."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, final
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, float_dtype
-from jaxmetrics.core.metric import Unordered
-from jaxmetrics.stats.bins import tally
+from jaxmetrics.core.mean import itself
+from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.stats.simple import Max, Min
+from jaxmetrics.stats.tally import tally
 
 _BINS_PER_OCTAVE = 36  # a bin's geometric middle is within 2^(1/72) - 1 = 0.97% of its ends
 
@@ -53,16 +55,22 @@ class Quantiles(Unordered):
     The order statistic for `q` is the ⌈qn⌉-th smallest of n observations. A key takes 143 KiB,
     whatever it is fed.
 
+    >>> metrics = jm.Metrics({"ms": jm.Quantiles((0.5, 1))}).update({"ms": jnp.arange(1, 101)})
+    >>> {name: round(value) for name, value in jm.summarize(metrics)["ms"].items()}
+    {'p100': 100, 'p50': 50}
+
     Attributes:
         q: Fractions from 0 to 1.
     """
 
     q: Sequence[float] | float = (0.5, 0.9, 0.99)
 
+    flat = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         fractions = np.asarray(self.q, np.float64).reshape(-1)
-        self._set(q=tuple(fractions.tolist()))
+        vars(self).update(q=tuple(fractions.tolist()))
         in_range = fractions.size and ((fractions >= 0) & (fractions <= 1)).all()
         if not in_range or len(self._named()) < fractions.size:
             raise ValueError(
@@ -73,10 +81,14 @@ class Quantiles(Unordered):
     def init(self) -> _Sketch:
         return _Sketch(Count.zero((2 * _bins_per_sign() + 1,)), Min().init(), Max().init())
 
+    def measure(self, batch: Batch) -> _Sketch:
+        return self.update(self.init(), batch)
+
     def update(self, state: _Sketch, batch: Batch) -> _Sketch:
+        lowest, highest = batch.reduce(maxima=[operator.neg, itself]).maxima
         counts = tally(state.counts, _bin(batch.values), batch.valid)
         return _Sketch(
-            counts, Min().update(state.lowest, batch), Max().update(state.highest, batch)
+            counts, Min().merge(state.lowest, lowest), Max().merge(state.highest, highest)
         )
 
     def merge(self, a: _Sketch, b: _Sketch) -> _Sketch:

@@ -1,10 +1,8 @@
 """One sum over another."""
 
 import dataclasses
-import functools
 import itertools
 import operator
-from collections.abc import Sequence
 from typing import final
 
 import jax
@@ -12,12 +10,11 @@ import jax.numpy as jnp
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Total
-from jaxmetrics.core.feeds import Feed, checked
+from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Quotient
-from jaxmetrics.core.metric import Metric, Unordered
-from jaxmetrics.core.values import Input
-from jaxmetrics.stats.wrappers import Transform, check_transform, transformed
+from jaxmetrics.core.protocol import Transform, Unordered
+from jaxmetrics.core.reduction import exact_sum
+from jaxmetrics.stats.wrappers import check_transform
 
 
 @final
@@ -27,6 +24,10 @@ class Ratio(Unordered):
 
     Both are fed in the same call. Their elements are paired along the leading axes that they
     share, and a non-finite element drops its whole pair, so that neither sum runs ahead.
+
+    >>> metrics = jm.Metrics({"per_episode": jm.Ratio("reward", "done")})
+    >>> jm.summarize(metrics.update({"reward": jnp.array([1.0, 5.0]), "done": jnp.array([0, 1])}))
+    {'per_episode': 6.0}
 
     Attributes:
         numerator: A value's name, relative to the dict in which this is declared.
@@ -38,18 +39,22 @@ class Ratio(Unordered):
     denominator: keys.Key
     transform: Transform | None = dataclasses.field(default=None, kw_only=True)
 
-    _takes_floats = False
+    masking = "sources"
+    flat = False
+    on_host = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_transform(self, self.transform)
-        self._set(numerator=keys.as_key(self.numerator), denominator=keys.as_key(self.denominator))
+        vars(self).update(
+            numerator=keys.as_key(self.numerator), denominator=keys.as_key(self.denominator)
+        )
 
     def init(self) -> Quotient:
         return Quotient.zero()
 
-    def update(self, state: Quotient, batch: Batch) -> Quotient:
-        return state.plus(Quotient(*map(Total.sum_of, batch.values)))
+    def measure(self, batch: Batch) -> Quotient:
+        return Quotient(*map(exact_sum, batch.values))
 
     def merge(self, a: Quotient, b: Quotient) -> Quotient:
         return a.plus(b)
@@ -57,45 +62,31 @@ class Ratio(Unordered):
     def compute(self, state: Quotient) -> Array:
         return state.value()
 
-    def _sources(self) -> tuple[str, ...]:
-        return keys.as_key(self.numerator), keys.as_key(self.denominator)
+    @property
+    def sources(self) -> tuple[keys.Key, ...]:  # type: ignore[override]
+        return self.numerator, self.denominator
 
-    def _storage(self) -> tuple[Metric, bool]:
-        return Ratio("numerator", "denominator", shape=self.shape, lifetime=self.lifetime), False
+    def canonical(self) -> "Ratio":
+        return Ratio("numerator", "denominator", shape=self.shape, lifetime=self.lifetime)
 
-    def _feed(self, inputs: Sequence[Input], timed: bool) -> Feed:
-        given = transformed(inputs[0], self.transform, timed), inputs[1]
-        sides = [checked(self, side, timed) for side in given]
-        leading = [side.shape[: len(side.shape) - len(self.shape)] for side in sides]
-        shared = len(list(itertools.takewhile(bool, map(operator.eq, *leading))))
-        if shared < timed:
+    def prepare(self, *values: Array) -> tuple[Array, ...]:
+        sides = super().prepare(*values)
+        leading = [side.shape[: side.ndim - len(self.shape)] for side in sides]
+        if any(x.shape != at + self.shape for x, at in zip(sides, leading, strict=True)):
             raise ValueError(
-                f"{inputs[0].key!r} has {leading[0][0]} ticks, but {inputs[1].key!r} has "
-                f"{leading[1][0]}. Stack both over the same ticks."
+                f"it expects values that end in the shape {self.shape}, but got {sides[0].shape} "
+                f"and {sides[1].shape}. Reshape them, or change its shape=."
             )
-
-        values = list(map(_zero_where_masked, sides))
-        if shared == timed < min(map(len, leading)):
-            return Feed(_apart(values, leading, shared))
-        summed = (
-            x.sum(axis=tuple(range(shared, len(at)))) for x, at in zip(values, leading, strict=True)
-        )
-        return Feed(tuple(summed))
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, *leading))))
+        pairs = zip(sides, map(len, leading), strict=True)
+        if not shared and all(leading):
+            return _apart(*(jax.lax.collapse(jnp.asarray(x), 0, rank) for x, rank in pairs))
+        return tuple(x.sum(axis=tuple(range(shared, rank))) for x, rank in pairs)
 
 
-def _zero_where_masked(side: Feed) -> Array:
-    return functools.reduce(
-        lambda values, mask: jnp.where(mask, values, 0), side.masks, side.values
-    )
-
-
-def _apart(values: list[Array], leading: list[tuple[int, ...]], axis: int) -> tuple[Array, Array]:
+def _apart(above: Array, below: Array) -> tuple[Array, Array]:
     """Batches that have no axis in common, as pairs of each element with a zero."""
-    above, below = (
-        jax.lax.collapse(jnp.asarray(x), axis, len(at))
-        for x, at in zip(values, leading, strict=True)
-    )
     return (
-        jnp.concatenate([above, jnp.zeros_like(below)], axis),
-        jnp.concatenate([jnp.zeros_like(above), below], axis),
+        jnp.concatenate([above, jnp.zeros_like(below)]),
+        jnp.concatenate([jnp.zeros_like(above), below]),
     )

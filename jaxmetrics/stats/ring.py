@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmetrics.core.exact import Array, Count, float_dtype, in_blocks, select
+from jaxmetrics.core.exact import Array, Count, float_dtype, select
 
 _WORD = 32
 _SMALL_RING = 128  # rewriting this many slots costs less than a scatter
@@ -104,7 +104,8 @@ class Ring(NamedTuple):
 
 def _pack(valid: Array) -> tuple[Array, Array]:
     """Flags as the bits of words, and how many are set up to the end of each word."""
-    bits = in_blocks(valid, _WORD).astype(jnp.uint32)
+    width = min(_WORD, valid.size)
+    bits = jnp.pad(valid, (0, -valid.size % width)).reshape(-1, width).astype(jnp.uint32)
     places = jnp.arange(bits.shape[1], dtype=jnp.uint32)
     words = jnp.sum(bits << places[None], axis=1, dtype=jnp.uint32)
     return words, jnp.cumsum(_bits_set(words), dtype=jnp.int32)
@@ -112,7 +113,7 @@ def _pack(valid: Array) -> tuple[Array, Array]:
 
 def _find(words: Array, ends: Array, rank: Array) -> Array:
     """The position of the set bit of each rank, counting from 0."""
-    method = "compare_all" if words.size <= _FEW_WORDS else "scan"
+    method = "compare_all" if words.size <= _FEW_WORDS else "scan_unrolled"
     index = jnp.searchsorted(ends, rank, side="right", method=method).astype(jnp.int32)
     word = words.at[index].get(mode="clip")
     rank -= ends.at[index].get(mode="clip") - _bits_set(word)

@@ -1,29 +1,34 @@
 """Metrics that keep one number: sums, counts and extremes."""
 
 import dataclasses
-from typing import Any, final
+from typing import final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core.batch import Batch, weighted_sum
+from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace
-from jaxmetrics.core.metric import Unordered
+from jaxmetrics.core.mean import itself
+from jaxmetrics.core.protocol import Unordered
+from jaxmetrics.core.reduction import exact_sum
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sum(Unordered):
-    """The compensated sum of all observations, Σwx. It is 0 with no data."""
+    """The compensated sum of all observations, Σwx. It is 0 with no data.
 
-    _computes_on_host = True
+    >>> jm.summarize(jm.Metrics({"cost": jm.Sum()}).update({"cost": jnp.array([0.5, 2.0])}))
+    {'cost': 2.5}
+    """
+
+    flat = False
+    on_host = True
 
     def init(self) -> Total:
         return Total.zero()
 
-    def update(self, state: Total, batch: Batch) -> Total:
-        return state + weighted_sum(batch)
+    def measure(self, batch: Batch) -> Total:
+        return batch.reduce(sums=[itself]).sums[0]
 
     def merge(self, a: Total, b: Total) -> Total:
         return a + b
@@ -32,29 +37,45 @@ class Sum(Unordered):
         return state
 
 
-def require_integers(metric: Unordered, key: str, numbers: Array, remedy: str) -> None:
+def require_integers(numbers: Array, remedy: str = "") -> None:
     if numbers.dtype.kind not in "biu":
         raise TypeError(
-            f"Key {key!r} is a {type(metric).__name__}, which takes bools and integers, but got "
-            f"{numbers.dtype}. Cast the value with astype(int){remedy}."
+            f"it takes bools and integers, but got {numbers.dtype}. Cast the value with "
+            f"astype(int){remedy}."
         )
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Counter(Unordered):
-    """The exact total of bools and integers, up to ±2^63, with or without x64 mode."""
+    """The exact total of bools and integers, up to ±2^63, with or without x64 mode.
+
+    >>> metrics = jm.Metrics({"tokens": jm.Counter()}).update({"tokens": jnp.full(5, 10**9)})
+    >>> jm.summarize(metrics)
+    {'tokens': 5000000000}
+    """
 
     lifetime: bool = dataclasses.field(default=True, kw_only=True)
 
-    _takes_floats = False
-    _computes_on_host = True
+    flat = False
+    on_host = True
+
+    def prepare(self, numbers: Array) -> Array | Count:  # type: ignore[override]
+        require_integers(numbers, ", or declare Sum(lifetime=True)")
+        if numbers.dtype.itemsize < 8 or namespace(numbers) is not np:
+            return numbers
+        if numbers.dtype.kind == "u" and (numbers >= 2**63).any():
+            raise ValueError(f"it holds less than 2^63, but got {numbers.max()}.")
+        return Count.of(numbers)  # JAX would cut a host int64 to 32 bits
 
     def init(self) -> Count:
         return Count.zero()
 
-    def update(self, state: Count, batch: Batch) -> Count:
-        return state + Count.sum_of(batch.values)
+    def measure(self, batch: Batch) -> Count:
+        integers = batch.integers()
+        if integers is batch.values:
+            return batch.reduce(counts=[itself]).counts[0]
+        return exact_sum(integers)
 
     def merge(self, a: Count, b: Count) -> Count:
         return a + b
@@ -62,30 +83,20 @@ class Counter(Unordered):
     def compute(self, state: Count) -> Count:
         return state
 
-    def _coerce(self, key: str, numbers: Array) -> Any:
-        require_integers(self, key, numbers, ", or declare Sum(lifetime=True)")
-        if isinstance(numbers, jax.Array) or numbers.dtype.itemsize < 8:
-            return numbers
-        if numbers.dtype.kind == "u" and (numbers >= 2**63).any():
-            raise ValueError(f"Key {key!r} got {numbers.max()}. A Counter holds less than 2^63.")
-        return Count.of(numbers)  # JAX would cut a host int64 to 32 bits
-
-    def _usable(self, values: Any) -> Array:
-        return jnp.ones(values.shape, bool)
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Extreme(Unordered):
     """The maximum of `_sign` times the values. Observations are finite, so -inf means none."""
 
     _sign = 1.0
+    flat = False
+    on_host = True
 
     def init(self) -> Array:
         return np.full((), -np.inf, float_dtype())
 
-    def update(self, state: Array, batch: Batch) -> Array:
-        signed = namespace(batch.values).where(batch.valid, self._sign * batch.values, -np.inf)
-        return self.merge(state, signed.max())
+    def measure(self, batch: Batch) -> Array:
+        return batch.reduce(maxima=[lambda x: x if self._sign > 0 else -x]).maxima[0]
 
     def merge(self, a: Array, b: Array) -> Array:
         return namespace(a, b).maximum(a, b)
@@ -97,15 +108,20 @@ class _Extreme(Unordered):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Max(_Extreme):
-    """The largest observation."""
+    """The largest observation.
 
-    _computes_on_host = True
+    >>> jm.summarize(jm.Metrics({"best": jm.Max()}).update({"best": jnp.array([1.0, 4.0])}))
+    {'best': 4.0}
+    """
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Min(_Extreme):
-    """The smallest observation."""
+    """The smallest observation.
+
+    >>> jm.summarize(jm.Metrics({"worst": jm.Min()}).update({"worst": jnp.array([1.0, 4.0])}))
+    {'worst': 1.0}
+    """
 
     _sign = -1.0
-    _computes_on_host = True

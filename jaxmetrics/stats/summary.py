@@ -1,16 +1,21 @@
 """Moments and extremes together."""
 
 import dataclasses
+import operator
 from typing import Any, NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, Total, divide, select
-from jaxmetrics.core.mean import Quotient
-from jaxmetrics.core.metric import Metric, Unordered
+from jaxmetrics.core.mean import Quotient, itself
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.stats.simple import Max, Min
+
+_MANY = 2**14
 
 
 class _Moments(NamedTuple):
@@ -32,6 +37,32 @@ def checked_ddof(metric: Metric, ddof: Any) -> int:
     return int(ddof)
 
 
+def centred(batch: Batch, sums: Quotient, lowest: Array, highest: Array) -> tuple[Total, Total]:
+    """The batch's mean in two words, and Σ w (x - mean)²."""
+    weight = jnp.where(sums.weight.high > 0, sums.weight.high, 1)
+    # Clipping makes the rough mean exact for a constant, and finite if the sum overflowed.
+    rough = jnp.clip(jnp.nan_to_num(sums.total.high / weight), lowest, highest)
+    rough = jnp.where(lowest <= highest, rough, 0)
+    if batch.valid.size <= _MANY:
+        offset = batch.reduce(sums=[lambda x: x - rough]).sums[0].high / weight
+    else:  # the rounding of each weight's product averages out, which saves that pass
+        offset = jnp.clip(_remainder(sums, rough) / weight, lowest - rough, highest - rough)
+        offset = jnp.where(jnp.isfinite(offset), offset, 0)
+    squares = batch.reduce(sums=[lambda x: (x - rough - offset) ** 2]).sums[0]
+    return Total.of(rough) + Total.of(offset), squares
+
+
+def _remainder(sums: Quotient, mean: Array) -> Array:
+    """`total - mean * weight`, from products of half-length floats, which are exact."""
+    limits = np.finfo(mean.dtype)
+    a, b = (
+        jax.lax.reduce_precision(x, limits.nexp, limits.nmant // 2)
+        for x in (mean, sums.weight.high)
+    )
+    left = sums.total.high - a * b - a * (sums.weight.high - b) - (mean - a) * b
+    return left - (mean - a) * (sums.weight.high - b) + (sums.total.low - mean * sums.weight.low)
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Summary(Unordered):
@@ -39,41 +70,38 @@ class Summary(Unordered):
 
     Weights act as frequencies in `sum`, `mean`, `var` and `std`; the two counts ignore them.
 
+    >>> metrics = jm.Metrics({"grad": jm.Summary()}).update({"grad": jnp.array([0.0, 4.0])})
+    >>> grad = jm.summarize(metrics)["grad"]
+    >>> grad["mean"], grad["std"], grad["max"], grad["nonzero"]
+    (2.0, 2.0, 4.0, 1)
+
     Attributes:
         ddof: The variance is Σw(x - mean)² / (Σw - ddof), and NaN unless that divisor is positive.
     """
 
     ddof: int = dataclasses.field(default=0, kw_only=True)
 
+    flat = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(ddof=checked_ddof(self, self.ddof))
+        vars(self).update(ddof=checked_ddof(self, self.ddof))
 
     def init(self) -> _Moments:
         none, zero = Count.zero(), Total.zero()
         return _Moments(none, none, Quotient.zero(), zero, zero, Min().init(), Max().init())
 
-    def update(self, state: _Moments, batch: Batch) -> _Moments:
-        sums = Quotient.of(batch)
-        weight = jnp.where(sums.weight.high > 0, sums.weight.high, 1)
-        lowest, highest = Min().update(Min().init(), batch), Max().update(Max().init(), batch)
-        # Two passes: a rough mean, then the moments about it. Clipping makes it exact for a
-        # constant, and finite if the sum overflowed.
-        rough = jnp.clip(jnp.nan_to_num(sums.total.high / weight), -lowest, highest)
-        rough = jnp.where(batch.valid.any(), rough, 0)
-        deviations = jnp.where(batch.valid, batch.values - rough, 0)
-        offset = jnp.sum(batch.weights * deviations) / weight
-        squares = Total.sum_of(batch.weights * jnp.where(batch.valid, deviations - offset, 0) ** 2)
-        tick = _Moments(
-            Count.sum_of(batch.valid),
-            Count.sum_of(batch.values != 0),
-            sums,
-            Total.of(rough) + Total.of(offset),
-            squares,
-            lowest,
-            highest,
+    def measure(self, batch: Batch) -> _Moments:
+        found = batch.reduce(
+            sums=[itself], counts=[lambda x: x != 0], maxima=[operator.neg, itself]
         )
-        return self.merge(state, tick)
+        sums, (lowest, highest) = Quotient.of(found), found.maxima
+        if batch.valid.size == 1:
+            centre = Total.of(batch.values.reshape(()))
+            squares = Total.of(centre.low)
+        else:
+            centre, squares = centred(batch, sums, -lowest, highest)
+        return _Moments(found.count, found.counts[0], sums, centre, squares, lowest, highest)
 
     def merge(self, a: _Moments, b: _Moments) -> _Moments:
         sums = a.sums.plus(b.sums)

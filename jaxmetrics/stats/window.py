@@ -11,6 +11,8 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import InputMetric
+from jaxmetrics.core.reduction import exact_sum
 from jaxmetrics.core.results import Series
 from jaxmetrics.stats.ring import Ring
 from jaxmetrics.stats.simple import Max, Min, Sum
@@ -40,18 +42,22 @@ _REDUCTIONS: dict[str, Callable[[Batch, int], Any]] = {
     "median": _median,
     "var": lambda batch, ddof: _all_at_once(Summary(ddof=ddof), batch)["var"],
     "std": lambda batch, ddof: _all_at_once(Summary(ddof=ddof), batch)["std"],
-    "nonzero": lambda batch, _: Count.sum_of(batch.values != 0),
-    "count": lambda batch, _: Count.sum_of(batch.valid),
+    "nonzero": lambda batch, _: exact_sum(batch.values != 0),
+    "count": lambda batch, _: exact_sum(batch.valid),
     "last": lambda batch, _: _order_statistic(batch.values, batch, batch.valid.sum() - 1),
 }
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Window(Metric):
+class Window(InputMetric):
     """A statistic of the last `size` valid observations, ordered by tick and then by position.
 
     Merging keeps the newest by age in ticks; at equal age the later device is newer.
+
+    >>> metrics = jm.Metrics({"return": jm.Window(2)}).update({"return": jnp.array([9.0, 1, 3])})
+    >>> jm.summarize(metrics)
+    {'return': 2.0}
 
     Attributes:
         size: How many observations to keep.
@@ -82,7 +88,7 @@ class Window(Metric):
                 "tuple of them, or None for the values themselves."
             )
         reduce = names if several else self.reduce
-        self._set(size=int(self.size), reduce=reduce, ddof=checked_ddof(self, self.ddof))
+        vars(self).update(size=int(self.size), reduce=reduce, ddof=checked_ddof(self, self.ddof))
 
     def init(self) -> Ring:
         return Ring.empty(self.size)
@@ -96,12 +102,15 @@ class Window(Metric):
     def merge(self, a: Ring, b: Ring) -> Ring:
         return a.merged(b)
 
+    def then(self, earlier: Ring, later: Ring) -> Ring:
+        return earlier._replace(ticks=earlier.ticks + later.ticks).merged(later)
+
     def compute(self, state: Ring) -> Any:
         values = state.oldest_first()
         if self.reduce is None:
             return Series(values, None if self.lifetime else state.seen - Count.of(state.filled))
         valid = ~jnp.isnan(values)
-        batch = Batch(jnp.where(valid, values, 0), valid, valid.astype(values.dtype), False)
+        batch = Batch(jnp.where(valid, values, 0), valid, valid.astype(values.dtype))
         if isinstance(self.reduce, str):
             return _REDUCTIONS[self.reduce](batch, self.ddof)
         return {name: _REDUCTIONS[name](batch, self.ddof) for name in self.reduce}

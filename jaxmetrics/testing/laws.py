@@ -26,13 +26,16 @@ def check_metric(
 ) -> None:
     """Raises an `AssertionError` that names the first law that the metric breaks.
 
+    >>> jm.testing.check_metric(jm.Max(), reference=lambda values, valid: values[valid].max())
+
     Args:
         metric: The metric to check. Device laws use two devices if JAX has them.
         reference: An independent answer. It gets NumPy `values` (floats in float64; a tuple if the
             metric has several sources) and a `valid` mask, both with the leading axes
             `[ticks, observations]`, and returns the result after all those ticks. The metric's
             `shape` follows those axes in `values`, and leads the result's.
-        sample: Makes values from a NumPy generator and a shape. By default they are normal.
+        sample: Makes values from a NumPy generator and a shape. By default they are normal. For
+            several sources it is called for each, unless it returns a tuple or a dict of them all.
         weighted: Feed random weights too, which `reference` gets as a third argument.
         seed: Seeds the generator.
         rtol: The relative tolerance of every comparison.
@@ -44,7 +47,7 @@ def check_metric(
         """The result is that of the reference."""
         if reference is not None:
             stream = trial.stream()
-            values = tuple(map(_widened, stream.values.values()))
+            values = tuple(_widened(stream.values[name]) for name in trial.sources)
             weights = [stream.weights] if weighted else []
             expected = reference(values if len(values) > 1 else values[0], stream.valid, *weights)
             result = trial.results(trial.fed(trial.empty, stream))[KEY]

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.metrics import Metrics
+from jaxmetrics.core.metrics import Metrics, entries_of
+from jaxmetrics.core.protocol import resolve
 from jaxmetrics.core.values import Masked, Weighted
 
 Sample = Callable[[np.random.Generator, tuple[int, ...]], Any]
@@ -43,6 +44,7 @@ class Trial:
     ) -> None:
         self.metric = metric
         self.empty = Metrics({KEY: metric})
+        self.sources = entries_of(self.empty)[KEY].sources
         self.rng = np.random.default_rng(seed)
         self.traces = 0
         self._sample, self._weighted, self._rtol, self._atol = sample, weighted, rtol, atol
@@ -53,8 +55,7 @@ class Trial:
     def stream(self) -> Stream:
         """Some ticks, the first among them, are fully masked; in the rest no part is."""
         shape = (TICKS, WIDTH, *self.metric.shape)
-        sources = self.metric._sources() or (KEY,)
-        values = {name: np.asarray(self._sample(self.rng, shape)) for name in sources}
+        values = self._values(shape)
         valid = self.rng.random((TICKS, PARTS, WIDTH // PARTS)) < 0.5
         valid[..., 0] |= ~valid.any(axis=-1)
         valid[[0, *self.rng.integers(TICKS, size=2)]] = False
@@ -72,7 +73,7 @@ class Trial:
 
     def cut(self, stream: Stream, parts: int) -> Stream:
         """What each device sees, on a new leading axis."""
-        if self.metric._storage()[1]:
+        if resolve(self.metric).replicated:
             return jax.tree.map(lambda array: np.stack([array] * parts), stream)
         return jax.tree.map(lambda array: np.stack(np.split(array, parts, axis=1)), stream)
 
@@ -88,6 +89,20 @@ class Trial:
         for key, value in wanted.items():
             np.testing.assert_equal(np.shape(found[key]), np.shape(value), f"The shape of {key!r}")
             np.testing.assert_allclose(found[key], value, self._rtol, self._atol, err_msg=repr(key))
+
+    def _values(self, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """A sample for each source, unless one call gives them all as a tuple or a dict."""
+        first = self._sample(self.rng, shape)
+        if isinstance(first, Mapping):
+            first = tuple(first[name] for name in self.sources)
+        elif not (isinstance(first, tuple) and len(self.sources) > 1):
+            first = (first, *(self._sample(self.rng, shape) for _ in self.sources[1:]))
+        if len(first) != len(self.sources):
+            raise ValueError(
+                f"sample gave {len(first)} arrays, but {self.metric!r} reads {self.sources}. "
+                "Return one for each, in that order."
+            )
+        return dict(zip(self.sources, map(np.asarray, first), strict=True))
 
     def _update(self, state: Metrics, tick: Stream) -> Metrics:
         self.traces += 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import CASES
+from tests.catalogue import CASES, sources
 
 NAN, INF = np.nan, np.inf
 
@@ -56,7 +56,9 @@ def test_weights_act_as_frequencies():
 )
 def test_other_metrics_refuse_weights(name):
     metric = CASES[name].metric
-    values = dict.fromkeys(metric._sources() or ["m"], 1)
+    values = dict.fromkeys(
+        sources(metric), CASES[name].sample(np.random.default_rng(0), (1, *metric.shape))
+    )
     with pytest.raises(TypeError, match="cannot weigh"):
         jm.Metrics({"m": metric}).update(jm.Weighted(values, 2.0))
 

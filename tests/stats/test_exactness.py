@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import CASES, quantiles
+from tests.catalogue import CASES, quantiles, sources
 
 
 def repeated(metrics, values, times):
@@ -133,8 +133,7 @@ def test_every_metric_under_strict_promotion_and_x64(x64):
     declared = {name: {"m": case.metric} for name, case in CASES.items()}
     fed = {
         name: {
-            source: case.sample(rng, (3, 8, *case.metric.shape))
-            for source in case.metric._sources() or ["m"]
+            source: case.sample(rng, (3, 8, *case.metric.shape)) for source in sources(case.metric)
         }
         for name, case in CASES.items()
     }

@@ -14,17 +14,16 @@ from jaxmetrics.core.exact import Count
 from jaxmetrics.core.group import Group
 from jaxmetrics.core.layout import Entry, Layout
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.metric import settings_of as metric_settings
 from jaxmetrics.core.metrics import Metrics, groups_of, merged_over
 from jaxmetrics.core.packing import Arrays
-from jaxmetrics.core.recipe import Recipe, Row
+from jaxmetrics.core.recipe import Recipe
 from jaxmetrics.core.results import HostResults, Readings
 from jaxmetrics.host.logged.reducers import Part, Reducer
 from jaxmetrics.host.logged.settings import Settings
 from jaxmetrics.host.processes import readable
 from jaxmetrics.host.results import fetch
 from jaxmetrics.stats.ema import Ema
-from jaxmetrics.stats.last import Last
-from jaxmetrics.stats.window import Window
 
 
 class Taken(NamedTuple):
@@ -63,23 +62,6 @@ def _rank(recipe: Recipe) -> int:
     return 1 + len(recipe.metric.shape)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _one_after_another(recipe: Recipe, earlier: Arrays, later: Arrays) -> Arrays:
-    """`merge` is for states that ran side by side, so the earlier one is first made older."""
-
-    def join(first: Arrays, second: Arrays) -> Arrays:
-        a, b = recipe.unpack(first), recipe.unpack(second)
-        aged = a.state
-        if isinstance(recipe.metric, Window):
-            aged = aged._replace(ticks=aged.ticks + b.state.ticks)
-        elif isinstance(recipe.metric, Last):
-            aged = aged._replace(age=aged.age + b.state.age)
-        ticks = None if a.ticks is None or b.ticks is None else a.ticks + b.ticks
-        return recipe.packing.pack(Row(recipe.metric.merge(aged, b.state), a.nonfinite, ticks))
-
-    return vmap_over(join, _rank(recipe))(earlier, later)
-
-
 def settings_of(recipe: Recipe) -> Settings:
     return Settings("device", clear=not recipe.metric.lifetime, recipe=recipe)
 
@@ -115,7 +97,7 @@ class States(Reducer):
         }
 
     def _then(self, earlier: Part, later: Part) -> Part:
-        return fetch(_one_after_another(self._recipe, earlier, later))
+        return fetch(kernels.then(self._recipe, earlier, later))
 
     def _pool(self, parts: list[Part]) -> Part:
         return fetch(functools.reduce(functools.partial(kernels.merge, self._recipe), parts))
@@ -124,7 +106,7 @@ class States(Reducer):
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
     return {
         "metric": _class_name(type(recipe.metric)),
-        "settings": dict(vars(recipe.metric)),
+        "settings": dict(metric_settings(recipe.metric)),
         "replicated": recipe.replicated,
         "dtype": str(recipe.dtype),
     }
@@ -136,7 +118,7 @@ def decode_recipe(stored: dict[str, Any]) -> Recipe:
     if stored["metric"] not in classes:
         raise ValueError(f"it holds a {stored['metric']}: define or import that class first")
     metric = object.__new__(classes[stored["metric"]])
-    metric._set(**{name: _frozen(value) for name, value in stored["settings"].items()})
+    vars(metric).update({name: _frozen(value) for name, value in stored["settings"].items()})
     recipe = Recipe(metric, stored["replicated"])
     if str(recipe.dtype) != stored["dtype"]:
         raise ValueError(f"it holds {stored['dtype']} metrics: set jax_enable_x64 as it was then")

@@ -24,7 +24,8 @@ from jaxmetrics.host.logged.values import (
     integer_total,
     observe,
 )
-from jaxmetrics.stats.ema import Ema, decayed
+from jaxmetrics.stats.ema import decayed
+from jaxmetrics.stats.ema import gains as ema_gains
 from jaxmetrics.stats.simple import Max, Min, Sum
 
 Part = Any
@@ -92,7 +93,7 @@ class Reducer(abc.ABC):
 
 @np.errstate(all="ignore")  # an overflow reads as infinite
 def _total(values: np.ndarray) -> Total:
-    """`Total.sum_of` in Python's floats, on which all that follows is quicker."""
+    """`exact_sum` in Python's floats, on which all that follows is quicker."""
     return Total.of(float(np.add.reduce(values)))
 
 
@@ -145,7 +146,7 @@ class Extremes(Reducer):
         return float(self._metric.compute(part[0]))
 
     def summed(self, new: Observations, held: Part) -> Part:
-        return (float(self._metric.update(-math.inf, Batch(new.values, True, 1.0))),)
+        return (float(self._metric.measure(Batch(new.values, np.True_, None))),)
 
     def _then(self, earlier: Part, later: Part) -> Part:
         return (float(self._metric.merge(earlier[0], later[0])),)
@@ -198,7 +199,7 @@ class Emas(Means):
 
 @functools.lru_cache(maxsize=64)
 def _gains(coeff: float, ticks: int, started: bool) -> tuple[np.ndarray, float, float]:
-    gains, keep, lose = Ema(coeff)._gains(np.ones(ticks, bool), started, np.float64())
+    gains, keep, lose = ema_gains(coeff, np.ones(ticks, bool), started, np.float64())
     return gains, float(keep), float(lose)
 
 

@@ -1,0 +1,144 @@
+"""What the compiler makes of each metric: kernels, loops, temporaries and what it gathers.
+
+Nothing is run. With the CUDA plugin installed, XLA's GPU compiler needs no GPU either:
+
+    pip install "jax-cuda12-plugin==0.10.*" nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12
+"""
+
+import importlib.util
+import itertools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import timing
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmetrics as jm
+
+SHAPE, DEVICES = (24, 2048, 8192), 4
+CUTS = [P(("x", "y")), P(None, ("x", "y")), P(None, None, ("x", "y")), P("x", None, "y")]
+METRICS = {
+    "Sum": (jm.Sum(), "bfloat16"),
+    "Mean": (jm.Mean(), "bfloat16"),
+    "Min": (jm.Min(), "bfloat16"),
+    "Max": (jm.Max(), "bfloat16"),
+    "Counter": (jm.Counter(), "int16"),
+    "Summary": (jm.Summary(), "bfloat16"),
+    "Ema": (jm.Ema(), "bfloat16"),
+    "Histogram, 33 edges": (jm.Histogram(np.linspace(-4, 4, 33)), "bfloat16"),
+    "Histogram, 257 edges": (jm.Histogram(np.linspace(-4, 4, 257)), "bfloat16"),
+    "Quantiles": (jm.Quantiles(), "bfloat16"),
+    "Categories": (jm.Categories(tuple("abcdefgh")), "int16"),
+    "Heatmap, 64 x 64": (jm.Heatmap((64, 64)), "int16"),
+}
+H100_FACTS = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 << 20,
+    "device_memory_size": 84_942_979_072,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
+}
+
+
+def h100s() -> Sequence[jax.Device]:
+    facts = " ".join(f"{name}: {value}" for name, value in H100_FACTS.items())
+    target = f'platform_name: "CUDA" dnn_version_info {{major: 9}} gpu_device_info {{{facts}}}'
+    layout = f"1x1x{DEVICES}"
+    return topologies.get_topology_desc("", "cuda", target_config=target, topology=layout).devices
+
+
+def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def value_for(name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    metric, dtype = METRICS[name]
+    return jax.ShapeDtypeStruct(shape + (2,) * isinstance(metric, jm.Heatmap), dtype)
+
+
+def largest_exchange(program: jax.stages.Compiled) -> int:
+    """The most elements in one result of a collective."""
+    lines = re.findall(r"= (.*?) (?:all-\w+|collective-permute)[\w-]*\(", program.as_text())
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(lines))
+    return max((math.prod(map(int, re.findall(r"\d+", each))) for each in shapes), default=0)
+
+
+def sharded(name: str, devices: Sequence[jax.Device]) -> list[str]:
+    """The worst over every cut, with Auto and with Explicit axes."""
+    temporary = exchanged = 0
+    for kind, cut in itertools.product((AxisType.Auto, AxisType.Explicit), CUTS):
+        mesh = Mesh(np.reshape(devices, (2, 2)), ("x", "y"), (kind, kind))
+        state = placed(jm.Metrics({"x": METRICS[name][0]}), NamedSharding(mesh, P()))
+        value = placed(value_for(name, SHAPE), NamedSharding(mesh, cut))
+        program = jax.jit(jm.Metrics.update).lower(state, {"x": value}).compile()
+        temporary = max(temporary, program.memory_analysis().temp_size_in_bytes)
+        exchanged = max(exchanged, largest_exchange(program))
+    return [f"{temporary / (2 * math.prod(SHAPE) / DEVICES):.2g}", f"{exchanged:,}"]
+
+
+def launches(device: jax.Device, function: Callable[..., Any], *arguments: Any) -> str:
+    """Kernels, with each loop's counted as often as it turns."""
+    arguments = placed(arguments, SingleDeviceSharding(device))
+    text = jax.jit(function, donate_argnums=0).lower(*arguments).compile().as_text()
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
+
+    def count(body: str) -> int:
+        loops = re.findall(r'body=(%[^\s,]+).*?"n":"(\d+)"', body)
+        assert len(loops) == body.count(" while(")
+        inner = sum(int(turns) * count(bodies[name]) for name, turns in loops)
+        return inner + len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", body))
+
+    return f"{count(bodies['ENTRY'])}" + " (with a loop)" * (" while(" in text)
+
+
+def kernels(device: jax.Device) -> list[list[str]]:
+    def of(metric: jm.Metric, value: jax.ShapeDtypeStruct) -> str:
+        return launches(device, jm.Metrics.update, jm.Metrics({"x": metric}), {"x": value})
+
+    shapes = [(), (1024,), (24, 2048, 2048)]
+    rows = [[n, *(of(METRICS[n][0], value_for(n, shape)) for shape in shapes)] for n in METRICS]
+    for metric in (jm.Last(), jm.Window(100)):
+        rows.append([repr(metric), *(of(metric, value_for("Mean", shape)) for shape in shapes)])
+    return rows
+
+
+def rollout(device: jax.Device) -> str:
+    steps = [jax.ShapeDtypeStruct((128, 1024), dtype) for dtype in ("float32", bool)]
+    return launches(device, jm.Episodes.rollout, jm.Episodes(1024, autoreset="same_step"), *steps)
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    targets = {"CPU": jax.devices()}
+    if importlib.util.find_spec("jax_cuda12_plugin"):
+        targets["H100"] = h100s()
+    header = [f"{at}: {what}" for at in targets for what in ("temporaries", "exchanged")]
+    rows = [[n, *(x for at in targets.values() for x in sharded(n, at))] for n in METRICS]
+    timing.show("Sharded values: compiled, not run", ["Metric", *header], rows)
+    if "H100" not in targets:
+        print("Install the CUDA plugin for the H100's columns and kernel counts.")
+        return
+    device = targets["H100"][0]
+    header = ["Metric", "A scalar", "1,024 values", "10^8 values"]
+    timing.show("Kernels in an update: compiled for an H100, not run", header, kernels(device))
+    print(f"Episodes.rollout, 128 steps of 1,024 environments: {rollout(device)}")

@@ -1,0 +1,180 @@
+"""Exact reductions of arrays of any size and sharding, in as few passes as the compiler allows.
+
+Nothing here flattens a sharded array or stores a copy. Each pass is one variadic `lax.reduce`,
+into which XLA fuses whatever made its operands; ahead of a plain `sum` it would store them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmetrics.core.axes import most_shards
+from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace
+
+_FEW = 64  # elements, for which no processor needs a form of its own
+_ONE_THREAD = 2**17  # elements, which are too few to share out
+_CPU_OPERANDS = 12  # with more in one pass, XLA stores the arrays that they share
+_CPU_ROWS = 64  # partial results, which the CPU's threads share out
+
+
+class Operands(NamedTuple):
+    """Arrays of one shape to reduce, or what they reduce to."""
+
+    floats: Sequence[Any] = ()  # summed to a Total
+    integers: Sequence[Any] = ()  # bools, integers or counts, summed to a Count
+    maxima: Sequence[Any] = ()  # floats that are not NaN
+
+
+def exact_sum(values: Array | Count) -> Any:
+    """The sum of an array of any shape: a `Total` of floats, or a `Count` of bools and integers.
+
+    >>> int(jm.protocol.exact_sum(jnp.full(5, 2**30)).exact())
+    5368709120
+    """
+    if isinstance(values, Count) or values.dtype.kind in "biu":
+        return reduce_all(lambda x: Operands(integers=[x]), values).integers[0]
+    return reduce_all(lambda x: Operands(floats=[x]), values).floats[0]
+
+
+def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any) -> Operands:
+    """Reduces, over all axes, the operands that a function makes of some arrays of one shape."""
+    leaves = jax.tree.leaves(arrays)
+    if namespace(*leaves) is np:
+        return _on_host(elementwise(arrays))
+
+    def operands(arrays: Any) -> Operands:
+        made = elementwise(arrays)
+        floats = [x.astype(float_dtype()) for x in made.floats]
+        return lax.stop_gradient(made._replace(floats=floats))
+
+    if leaves[0].size == 1:
+        return _widened(operands(jax.tree.map(jnp.squeeze, arrays)), narrow_flags=False)
+    if leaves[0].size <= _FEW:
+        return _anywhere(operands(arrays))
+    return lax.platform_dependent(
+        arrays,
+        cpu=lambda arrays: _on_cpu(operands(jax.tree.map(_in_rows, arrays))),
+        default=lambda arrays: _anywhere(operands(arrays)),
+    )
+
+
+def _on_host(operands: Operands) -> Operands:
+    integers = (x.exact() if isinstance(x, Count) else x for x in operands.integers)
+    return Operands(
+        [Total.of(np.sum(x)) for x in operands.floats],  # NumPy adds pairwise, in float64
+        [Count.of(np.sum(x, dtype=np.int64)) for x in integers],
+        [np.max(x) for x in operands.maxima],
+    )
+
+
+def _is_flags(x: Any) -> bool:
+    """Whether one word can count these."""
+    return not isinstance(x, Count) and x.dtype == bool and x.size < 2**32
+
+
+def _widened(operands: Operands, narrow_flags: bool) -> Operands:
+    return Operands(
+        [Total.of(x) for x in operands.floats],
+        [
+            x.astype(np.uint32) if narrow_flags and _is_flags(x) else Count.of(x)
+            for x in operands.integers
+        ],
+        list(operands.maxima),
+    )
+
+
+def _anywhere(operands: Operands) -> Operands:
+    """One pass in two-word arithmetic, which is right in whatever order the compiler adds."""
+
+    def combine(a: Operands, b: Operands) -> Operands:
+        return Operands(
+            [x + y for x, y in zip(a.floats, b.floats, strict=True)],
+            [x + y for x, y in zip(a.integers, b.integers, strict=True)],
+            [lax.max(x, y) for x, y in zip(a.maxima, b.maxima, strict=True)],
+        )
+
+    wide = _widened(operands, narrow_flags=True)
+    start = jax.tree.map(lambda x: np.zeros((), x.dtype), wide)
+    start = start._replace(maxima=[np.array(-np.inf, x.dtype) for x in wide.maxima])
+    reduced = lax.reduce(wide, start, combine, tuple(range(jax.tree.leaves(wide)[0].ndim)))
+    return reduced._replace(integers=[Count.of(x) for x in reduced.integers])
+
+
+def _on_cpu(operands: Operands) -> Operands:
+    """Sums in 64 bits, which a CPU has even where JAX's x64 mode is off.
+
+    Its compiler vectorizes a reduction only if that has at most one float operation. So each float
+    sum gets a pass, and maxima are taken of integers that sort as the floats do.
+    """
+    dtype = float_dtype()
+    with jax.enable_x64(True):
+        sums = [x.astype(np.float64) for x in operands.floats]
+        counts = [x.astype(np.uint32) if _is_flags(x) else _int64(x) for x in operands.integers]
+        ranks = [_flip_negatives(_bits(x)) for x in operands.maxima]
+        first = [(x, lax.add) for x in (*sums[-1:], *counts)] + [(x, lax.max) for x in ranks]
+        passes = [[(x, lax.add)] for x in sums[:-1]]
+        passes += [first[at : at + _CPU_OPERANDS] for at in range(0, len(first), _CPU_OPERANDS)]
+        found = iter([result for each in passes for result in _cpu_pass(each)])
+        return Operands(
+            [_two_words(next(found), dtype) for _ in sums],
+            [Count.of(next(found)) for _ in counts],
+            [
+                lax.bitcast_convert_type(_flip_negatives(next(found)), x.dtype)
+                for x in operands.maxima
+            ],
+        )
+
+
+def _cpu_pass(operands: list[tuple[Array, Callable[..., Array]]]) -> list[Array]:
+    # XLA would make a plain reduction of one with a single live result, so zeros go along.
+    arrays, steps = zip(*operands, (jnp.zeros_like(operands[0][0], np.int32), lax.add), strict=True)
+    start = tuple(
+        np.array(0 if step is lax.add else np.iinfo(x.dtype).min, x.dtype)
+        for x, step in zip(arrays, steps, strict=True)
+    )
+
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))
+
+    if arrays[0].size > _ONE_THREAD:
+        arrays = lax.reduce(arrays, start, combine, tuple(range(1, arrays[0].ndim)))
+    first, *others, zero = lax.reduce(arrays, start, combine, tuple(range(arrays[0].ndim)))
+    return [first + zero.astype(first.dtype), *others]
+
+
+def _in_rows(array: Array) -> Array:
+    """The array with a short first axis, in a way that cuts through no device's shard."""
+    if array.size <= _ONE_THREAD:
+        return array
+    devices = most_shards(array)
+    if devices == 1:
+        return array.reshape(math.gcd(array.size, _CPU_ROWS), -1)
+    length, *rest = (size for size in array.shape if size > 1)
+    rows = math.gcd(length, math.lcm(devices, _CPU_ROWS))
+    return array.reshape(rows, length // rows, *rest)
+
+
+def _int64(x: Array | Count) -> Array:
+    if isinstance(x, Count):
+        return x.high.astype(np.int64) << 32 | x.low.astype(np.int64)
+    return x.astype(np.int64)
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Makes a float's bits sort as the float does. It is its own inverse."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
+def _two_words(total: Array, dtype: np.dtype) -> Total:
+    high = total.astype(dtype)
+    low = (total - high.astype(total.dtype)).astype(dtype)
+    return Total(jnp.where(jnp.isnan(high), np.inf, high), jnp.where(jnp.isfinite(high), low, 0))

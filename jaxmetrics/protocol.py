@@ -1,0 +1,18 @@
+"""The parts that the built-in metrics are made of, for yours."""
+
+from jaxmetrics.core.exact import Count, Total
+from jaxmetrics.core.protocol import Unordered, Wrapper
+from jaxmetrics.core.reduction import exact_sum
+from jaxmetrics.core.results import BinCounts, Confusion, Image, Series
+
+__all__ = [
+    "BinCounts",
+    "Confusion",
+    "Count",
+    "Image",
+    "Series",
+    "Total",
+    "Unordered",
+    "Wrapper",
+    "exact_sum",
+]
