@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,9 @@ import timing
 
 import jaxmetrics as jm
 
-ENVIRONMENTS = 32, 128
+ROUNDS = {32: 41, 128: 21}  # by the number of environments
 CADENCES = ppo.REPORT_EVERY, 1  # updates between reports
 UPDATES = 2 * ppo.REPORT_EVERY  # in a turn; short turns let the least drift into a pair
-ROUNDS = 81
 
 
 def measure(devices: int, num_envs: int) -> dict[str, list[float]]:
@@ -54,14 +54,15 @@ def measure(devices: int, num_envs: int) -> dict[str, list[float]]:
             "no reports": functools.partial(unreported, logged_step, state),
             **{str(n): functools.partial(logged, n) for n in CADENCES},
         }
-        return timing.take_turns(runs, ROUNDS)
+        return timing.take_turns(runs, ROUNDS[num_envs])
 
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
-    devices = int(np.gcd(jax.local_device_count(), min(ENVIRONMENTS)))
+    warnings.filterwarnings("ignore", ".* goes back from step")  # every turn starts from one state
+    devices = int(np.gcd(jax.local_device_count(), min(ROUNDS)))
     rows = []
-    for num_envs in ENVIRONMENTS:
+    for num_envs in ROUNDS:
         times = measure(devices, num_envs)
         for name, each in times.items():
             ratio = timing.ratio(each, times["no metrics"])

@@ -65,7 +65,7 @@ class RecordMaker:
             time=ready[1],
             kinds=_prefixed(prefix, results.kinds | chosen),
             edges=_prefixed(prefix, {k: x for k, x in results.edges.items() if k not in chosen}),
-            labels=_prefixed(prefix, getattr(results, "labels", {})),
+            labels=_prefixed(prefix, results.labels),
             config=self._config,
             run_config=lane[1],
         )

@@ -160,6 +160,39 @@ class Reporter:
         asked = request.request_for(metrics, step, prefix, rates, against, kinds)
         return self._streams.stream(metrics, asked, step, when, run, config, axis_name)
 
+    def stream_taps(
+        self,
+        step: Any,
+        *,
+        when: Any = True,
+        run: Any = None,
+        axis_name: Hashable | None = None,
+        prefix: keys.Key = "",
+        rates: Keys = (),
+        against: Keys = (),
+        config: Mapping[str, Any] | None = None,
+        kinds: Mapping[str, Kind] | None = None,
+    ) -> None:
+        """`stream` for the state of the enclosing `collect`, which it resets where `when` holds.
+
+        Outside any `collect` it does nothing. A `vmap` over seeds goes around `collect`; under one
+        inside, this raises. The arguments are those of `stream`.
+
+        >>> memory = jm.writers.Memory()
+        >>> def train():
+        ...     jm.tap("loss", 0.5)
+        ...     reporter.stream_taps(step=10)
+        >>> with jm.Reporter([memory]) as reporter:
+        ...     _ = jax.jit(jm.collect(train))(jm.Metrics())
+        >>> memory.records[0].results
+        {'loss': 0.5}
+        """
+        from jaxmetrics.taps.calls import on_collected  # only its users pay for the import
+
+        options = {"when": when, "run": run, "axis_name": axis_name, "prefix": prefix}
+        options |= {"rates": rates, "against": against, "config": config, "kinds": kinds}
+        on_collected("stream_taps", self.stream, step, **options)
+
     def write(
         self,
         results: Mapping[Any, Any],

@@ -33,13 +33,12 @@ def frozen(results: Any, kinds: Any = None, edges: Any = None) -> HostResults:
             raise KeyError(f"The results have no key {key!r}. {keys.suggestion(key, values)}")
         values[key] = _as_kind(key, kind, values[key])
     # MetricsLogger's results carry their own.
-    kept = HostResults(
+    return HostResults(
         values,
         {**getattr(results, "kinds", {}), **kinds},
         {**getattr(results, "edges", {}), **edges},
+        dict(getattr(results, "labels", {})),
     )
-    kept.labels = dict(getattr(results, "labels", {}))
-    return kept
 
 
 def on_host(kept: HostResults, count_nonfinite: bool = False) -> HostResults:

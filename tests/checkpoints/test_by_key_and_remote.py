@@ -9,7 +9,6 @@ import pytest
 from flax import serialization
 
 import jaxmetrics as jm
-from jaxmetrics.host.checkpoints import from_checkpoint, to_checkpoint
 from tests.writers.bucket import bucket  # noqa: F401
 
 SAMPLE = Path(__file__).parents[1] / "data" / "formats" / "orbax-by-key-v1"
@@ -19,8 +18,8 @@ def test_the_orbax_sample_opens_whole():
     declared = {"steps": jm.Counter(), "loss": jm.Mean(), "recent": jm.Window(3, reduce=None)}
     like = jm.Metrics(declared)
     with ocp.StandardCheckpointer() as checkpointer:
-        tree = checkpointer.restore(SAMPLE, {"metrics": to_checkpoint(like)})
-    results = jm.summarize(from_checkpoint(tree["metrics"], like))
+        tree = checkpointer.restore(SAMPLE, {"metrics": jm.to_checkpoint(like)})
+    results = jm.summarize(jm.from_checkpoint(tree["metrics"], like))
     np.testing.assert_equal(results, {"loss": 3, "recent": [2, 4, 5], "steps": 4 * 10**9})
 
 
@@ -28,7 +27,7 @@ def test_the_orbax_sample_opens_whole():
 def test_adding_a_key_between_restarts_keeps_the_others(tmp_path, way):
     saved = jm.Metrics({"steps": jm.Counter(), "old": jm.Mean()}).update({"steps": 2**31 - 1})
     like = jm.Metrics({"games": jm.Counter(), "steps": jm.Counter(), "new": jm.Window(50)})
-    tree, target = ({"w": np.ones(2), "metrics": to_checkpoint(x)} for x in (saved, like))
+    tree, target = ({"w": np.ones(2), "metrics": jm.to_checkpoint(x)} for x in (saved, like))
     if way == "flax":
         restored = serialization.from_bytes(target, serialization.to_bytes(tree))
     else:
@@ -42,18 +41,18 @@ def test_adding_a_key_between_restarts_keeps_the_others(tmp_path, way):
         with ocp.CheckpointManager(tmp_path) as manager:
             restored = manager.restore(0, args=arguments[way])
     with pytest.warns(UserWarning, match=r"Dropped the keys \['old'\]"):
-        results = jm.summarize(from_checkpoint(restored["metrics"], like))
+        results = jm.summarize(jm.from_checkpoint(restored["metrics"], like))
     np.testing.assert_equal(results, {"games": 0, "new": np.nan, "steps": 2**31 - 1})
 
 
 def test_a_wrong_or_cut_tree_raises():
     metrics = jm.Metrics().log("x", 1.0)
     with pytest.raises(TypeError, match="to_checkpoint"):
-        from_checkpoint(metrics, metrics)
+        jm.from_checkpoint(metrics, metrics)
     with pytest.raises(ValueError, match="cut short"):
-        from_checkpoint(jax.tree.map(lambda x: x[:-9], to_checkpoint(metrics)), metrics)
+        jm.from_checkpoint(jax.tree.map(lambda x: x[:-9], jm.to_checkpoint(metrics)), metrics)
     with pytest.raises(ValueError, match="was saved as"):
-        from_checkpoint(to_checkpoint(metrics), jm.Metrics({"x": jm.Sum()}))
+        jm.from_checkpoint(jm.to_checkpoint(metrics), jm.Metrics({"x": jm.Sum()}))
 
 
 @pytest.mark.parametrize("spelling", [str, Path])
