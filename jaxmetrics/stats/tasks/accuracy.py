@@ -1,0 +1,90 @@
+"""The share of predictions that are right."""
+
+import dataclasses
+from typing import final
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array
+from jaxmetrics.core.mean import Mean, Quotient
+from jaxmetrics.stats.tasks import inputs
+from jaxmetrics.stats.tasks.ranking import rank_of
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Accuracy(inputs.TaskMetric):
+    """The share of examples whose label is the predicted class, or one of the `top_k` best.
+
+    Of equal scores the lower class comes first, as in `argmax`, so constant logits score as always
+    guessing the first `top_k` classes does. The scores are never sorted, gathered or copied, so
+    their last axis may be a sharded vocabulary.
+
+    A score of -inf is valid. An example counts as non-finite if it has a NaN or +inf, only -inf, or
+    a label out of range. Masks and weights are shaped like the labels.
+
+    >>> metrics = jm.Metrics({"top2": jm.Accuracy("logits", "labels", top_k=2)})
+    >>> logits = jnp.array([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]])
+    >>> jm.summarize(metrics.update({"logits": logits, "labels": jnp.array([1, 2])}))
+    {'top2': 0.5}
+
+    Attributes:
+        predictions: The name of a value, relative to the dict in which this is declared: integer
+            classes shaped like the labels, or scores with one more, last axis of classes.
+        labels: The name of the true classes, from 0: bools, integers or whole floats.
+        top_k: How many of the highest scores count as predicted.
+        threshold: For binary scores shaped like the labels: those above it predict class 1.
+    """
+
+    predictions: keys.Key
+    labels: keys.Key
+    top_k: int = dataclasses.field(default=1, kw_only=True)
+    threshold: float | None = dataclasses.field(default=None, kw_only=True)
+
+    flat = False
+    on_host = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(
+            top_k=inputs.checked_count(self, "top_k", self.top_k),
+            threshold=inputs.checked_threshold(self, self.threshold),
+        )
+
+    def prepare(self, predictions: Array, labels: Array) -> Array:  # type: ignore[override]
+        if inputs.has_class_axis(predictions, labels):
+            return self._is_in_top(predictions, labels)
+        if self.top_k > 1:
+            raise ValueError(
+                f"top_k={self.top_k} needs scores with a last axis of classes, but its predictions "
+                f"are shaped like the labels, {labels.shape}. Pass the logits, and integer labels."
+            )
+        classes = inputs.ANY_CLASS if self.threshold is None else 2
+        labels, is_known = inputs.class_index(labels, classes)
+        predicted, is_class = inputs.predicted_class(predictions, self.threshold, classes)
+        if self.threshold is None:  # a negative prediction is a wrong one
+            return inputs.nan_unless(is_known, is_class & (predicted == labels))
+        return inputs.nan_unless(is_known & is_class, predicted == labels)
+
+    def _is_in_top(self, scores: Array, labels: Array) -> Array:
+        inputs.check_unused_threshold(self.threshold, scores)
+        if self.top_k > scores.shape[-1]:
+            raise ValueError(
+                f"it has top_k={self.top_k}, but its scores of shape {scores.shape} have only "
+                f"{scores.shape[-1]} classes. Lower top_k, or put the classes on the last axis."
+            )
+        labels, is_known = inputs.class_index(labels, scores.shape[-1])
+        ahead, is_usable = rank_of(scores, labels)
+        return inputs.nan_unless(is_known & is_usable, ahead < self.top_k)
+
+    def init(self) -> Quotient:
+        return Mean().init()
+
+    def measure(self, batch: Batch) -> Quotient:
+        return Mean().measure(batch)
+
+    def merge(self, a: Quotient, b: Quotient) -> Quotient:
+        return Mean().merge(a, b)
+
+    def compute(self, state: Quotient) -> Array:
+        return Mean().compute(state)

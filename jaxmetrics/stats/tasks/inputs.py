@@ -1,0 +1,115 @@
+"""What the task metrics share: two named sources, and the rules for labels and predictions."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Array, float_dtype, namespace
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import Unordered
+from jaxmetrics.core.values import as_floats
+from jaxmetrics.stats.bins import flat_index
+
+ANY_CLASS = 2**31 - 1  # the number of classes, where nothing tells it
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TaskMetric(Unordered):
+    """A metric whose first two arguments name the model's output and the truth."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update({name: keys.as_key(vars(self)[name]) for name in self._source_fields})
+
+    @property
+    def _source_fields(self) -> list[str]:
+        return [field.name for field in dataclasses.fields(self) if not field.kw_only][:2]
+
+    @property
+    def sources(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(vars(self)[name] for name in self._source_fields)
+
+    def canonical(self) -> Self:
+        names: dict[str, Any] = {name: name for name in self._source_fields}
+        return dataclasses.replace(self, **names)
+
+
+def checked_count(metric: Metric, name: str, count: Any) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+        raise ValueError(
+            f"{type(metric).__name__} got {name}={count!r}. Pass an integer of at least 1."
+        )
+    return int(count)
+
+
+def checked_threshold(metric: Metric, threshold: Any) -> float | None:
+    if threshold is None:
+        return None
+    if not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
+        raise ValueError(
+            f"{type(metric).__name__} got threshold={threshold!r}. Pass a finite number, such as "
+            "0.5 for probabilities or 0 for logits."
+        )
+    return float(threshold)
+
+
+def nan_unless(usable: Array, values: Any = 0.0) -> Array:
+    """Floats that make the other observations count as non-finite."""
+    return jnp.where(usable, jnp.asarray(values).astype(float_dtype()), np.nan)
+
+
+def class_index(codes: Array, classes: int) -> tuple[Array, Array]:
+    """Bools, integers or whole floats as int32, and whether each is one of the classes."""
+    is_whole: Any = True
+    if jnp.issubdtype(codes.dtype, jnp.floating):
+        xp, codes = namespace(codes), as_floats(codes)
+        is_whole = (codes == xp.floor(codes)) & (abs(codes) < 2.0**31)
+        codes = xp.where(is_whole, codes, 0).astype(np.int32)
+    index, outside = flat_index([codes], [classes])
+    return index, is_whole & (outside == 0)
+
+
+def has_class_axis(outputs: Array, labels: Array) -> bool:
+    """Whether a model's outputs are a score for each class, and not one number for each label."""
+    if outputs.shape == labels.shape:
+        return False
+    if not outputs.ndim or outputs.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"it got predictions of shape {outputs.shape} and labels of shape {labels.shape}. Pass "
+            "predictions shaped like the labels, or with one more, last axis of classes."
+        )
+    if outputs.shape[-1] < 2:
+        raise ValueError(
+            f"its scores have the shape {outputs.shape}, with fewer than two classes. For a binary "
+            "model's one output, pass scores[..., 0]."
+        )
+    return True
+
+
+def check_unused_threshold(threshold: float | None, scores: Array) -> None:
+    if threshold is not None:
+        raise ValueError(
+            f"it has threshold={threshold}, but its scores of shape {scores.shape} have an axis of "
+            "classes. Leave out threshold to predict the highest, or pass scores[..., 1]."
+        )
+
+
+def predicted_class(
+    predictions: Array, threshold: float | None, classes: int
+) -> tuple[Array, Array]:
+    """The class that each prediction shaped like the labels stands for, and whether it has one."""
+    if threshold is not None:
+        scores = as_floats(predictions)
+        return (scores > threshold).astype(np.int32), scores < np.inf
+    if jnp.issubdtype(predictions.dtype, jnp.floating):
+        raise TypeError(
+            f"it got {predictions.dtype} predictions shaped like the labels, {predictions.shape}. "
+            "For binary scores, declare it with threshold=0.5, or 0 for logits. For one-hot "
+            "labels, pass labels.argmax(-1). For classes, cast them with astype(int)."
+        )
+    return class_index(predictions, classes)
