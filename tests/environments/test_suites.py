@@ -45,6 +45,9 @@ def test_gymnasium(mode, autoreset):
     recorder = "from gymnasium.wrappers import RecordEpisodeStatistics as Recorder\n"
     start, *history = play(recorder + code, push_at_random, 100)
 
+    start["gymnasium"].make_vec("CartPole-v1", vectorization_mode="sync")  # rewrites the metadata
+    assert start["envs"].autoreset_mode.name.lower() == autoreset
+
     # Each single environment's own wrapper knows nothing of the vector's way of resetting.
     endings = np.array([step["terminated"] | step["truncated"] for step in history])
     owners = np.nonzero(endings)[1]
