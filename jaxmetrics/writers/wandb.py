@@ -59,6 +59,9 @@ class Wandb:
             )
         # Runs start on the reporter's thread, which is late to learn of a misspelt option.
         inspect.signature(self._wandb.init).bind(**options)
+        if (3, 12) <= sys.version_info < (3, 12, 3):
+            # These start no thread once exit begins, which may be before the first record.
+            self._wandb.setup()
         self._given = run
         self._options = options
         self._starter = RunStarter(self._wandb, options)
