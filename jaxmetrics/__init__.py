@@ -6,6 +6,7 @@ import typing as _typing
 from jaxmetrics import episodes, protocol
 from jaxmetrics.core import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.derived import Derived
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.metrics import Metrics
@@ -14,6 +15,7 @@ from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.core.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
 from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
+from jaxmetrics.stats.by import By
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
 from jaxmetrics.stats.quantiles import Quantiles
@@ -25,13 +27,17 @@ from jaxmetrics.stats.wrappers import From, Replicated
 
 if _typing.TYPE_CHECKING:
     from jaxmetrics import testing, writers
+    from jaxmetrics.analysis.comparison import compare
+    from jaxmetrics.analysis.comparison_plot import plot_comparison
+    from jaxmetrics.analysis.frames import read_runs
     from jaxmetrics.analysis.plot import plot_runs
     from jaxmetrics.analysis.runs import read_run
-    from jaxmetrics.host.checkpoints import load, save
+    from jaxmetrics.host.checkpoints import from_checkpoint, load, save, to_checkpoint
     from jaxmetrics.host.metrics_logger import MetricsLogger
     from jaxmetrics.host.results import summarize
     from jaxmetrics.reporting.reporter import Reporter
     from jaxmetrics.reporting.short_episodes import warn_short_episodes
+    from jaxmetrics.taps import collect, tap, watch
 
 # What runs on the host is imported at first use, so that a program pays only for what it calls.
 _ON_FIRST_USE = {
@@ -57,8 +63,10 @@ _ON_FIRST_USE = {
 
 __all__ = [
     "Batch",
+    "By",
     "Categories",
     "Counter",
+    "Derived",
     "Ema",
     "Episodes",
     "From",
@@ -83,15 +91,23 @@ __all__ = [
     "Weighted",
     "Window",
     "Writer",
+    "collect",
+    "compare",
     "episodes",
+    "from_checkpoint",
     "load",
+    "plot_comparison",
     "plot_runs",
     "protocol",
     "read_run",
+    "read_runs",
     "save",
     "summarize",
+    "tap",
     "testing",
+    "to_checkpoint",
     "warn_short_episodes",
+    "watch",
     "writers",
 ]
 

@@ -14,6 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace
 from jaxmetrics.core.reduction import Operands, reduce_all
+from jaxmetrics.core.segments import reduce_segments
 
 Term = Callable[[Any], Array]
 
@@ -69,6 +70,7 @@ class Batch:
         counts: Sequence[Term] = (),
         maxima: Sequence[Term] = (),
         scale: Array | None = None,
+        by: tuple[Array, int] | None = None,
     ) -> Reduced:
         """Exact statistics of the valid observations, without a copy of them.
 
@@ -82,12 +84,14 @@ class Batch:
             counts: Likewise, each giving bools or integers, for their sum without weights.
             maxima: Likewise, each for its largest float, which is -inf with no data.
             scale: A factor on the weights, which broadcasts against them.
+            by: An integer code for each observation, and their number n. Each result is then an
+                array with an element for each code from 0 to n - 1.
 
         Returns:
             A named tuple of `count`, `weight` (Σw, or None without `sums`), `sums`, `counts` and
             `maxima`. Sums are `Total`s, and counts are `Count`s.
         """
-        origin = _origin(self) or _Origin(self.values, [self.valid], [], self.weights)
+        origin = _origin(self)
         weights, size = origin.weights if sums else None, np.size(self.valid)
         if scale is not None:
             weights = jnp.broadcast_to(scale, self.valid.shape) * (
@@ -111,18 +115,40 @@ class Batch:
             highest = [if_valid(term(values), -np.inf) for term in maxima]
             return Operands([if_valid(term) for term in floats], integers, highest)
 
-        found = Operands()
-        if sums or counts or maxima or origin.usable or origin.wanted:
-            found = reduce_all(operands, (origin.values, weights, origin.wanted, origin.usable))
-        skipped = found.integers[len(counts)] if origin.usable else Count.of(0)
-        if origin.skipped is None and origin.trace == get_opaque_trace_state():
-            origin.skipped = skipped  # but not from an inner trace, out of which it would leak
-        count = found.integers[-1] if origin.wanted else Count.of(size) - skipped
+        arrays, found = (origin.values, weights, origin.wanted, origin.usable), Operands()
+        if by is not None:  # a segment's size is not known, so a mask has it counted
+            everywhere = jnp.ones(self.valid.shape, bool)
+            arrays = origin.values, weights, origin.wanted or [everywhere], origin.usable
+            found = reduce_segments(operands(arrays), *by)
+            count = found.integers[-1]
+        else:
+            if sums or counts or maxima or origin.usable or origin.wanted:
+                found = reduce_all(operands, arrays)
+            skipped = found.integers[len(counts)] if origin.usable else Count.of(0)
+            if origin.skipped is None and origin.trace == get_opaque_trace_state():
+                origin.skipped = skipped  # but not from an inner trace, out of which it would leak
+            count = found.integers[-1] if origin.wanted else Count.of(size) - skipped
         weight = None
         if sums:
             weight = count.as_total(size) if weights is None else found.floats[-1]
         totals, tallies = found.floats[: len(sums)], found.integers[: len(counts)]
         return Reduced(count, weight, totals, tallies, found.maxima)
+
+    def select(self, values: Callable[[Any], Any], where: Term | None = None) -> "Batch":
+        """A batch for another metric, which `reduce` can still measure without a copy.
+
+        Args:
+            values: Picks its values from this batch's: a part, or an elementwise function.
+            where: Says, from this batch's values, which of the valid observations it has.
+        """
+        origin = _origin(self)
+        wanted = [] if where is None else [where(origin.values)]
+        valid, chosen = _all([self.valid, *wanted]), values(origin.values)
+        part = Batch(_where(valid, chosen, 0), valid, _where(valid, self.weights, 0))
+        vars(part)["origin"] = _Origin(
+            chosen, origin.wanted + wanted, origin.usable, origin.weights
+        )
+        return part
 
     def integers(self) -> Array | Count:
         """The values as integers, for a metric that counts them.
@@ -175,8 +201,8 @@ def skipped_in(batch: Batch) -> Count:
     return origin.skipped
 
 
-def _origin(batch: Batch) -> _Origin | None:
-    return vars(batch).get("origin")
+def _origin(batch: Batch) -> _Origin:
+    return vars(batch).get("origin") or _Origin(batch.values, [batch.valid], [], batch.weights)
 
 
 def _all(flags: Sequence[Array]) -> Array:

@@ -29,19 +29,24 @@ def checked_feed(entry: Entry, inputs: Sequence[Input], over_time: bool) -> Feed
         numbers[0] = _transformed(inputs[0].key, numbers[0], entry.transform, over_time)
     if over_time:
         _check_ticks(inputs, numbers)
-    if metric.masking == "sources":
-        pairs = zip(inputs, numbers, strict=True)
-        numbers = [_zero_where_masked(*pair, metric.shape, over_time) for pair in pairs]
-        inputs = [dataclasses.replace(each, masks=()) for each in inputs]
+    inputs, masking = list(inputs), metric.masking
+    maskings = (masking,) * len(inputs) if isinstance(masking, str) else masking
+    for at in (at for at, each in enumerate(maskings) if each == "sources"):
+        numbers[at] = _zero_where_masked(inputs[at], numbers[at], metric.shape, over_time)
+        inputs[at] = dataclasses.replace(inputs[at], masks=())
     with _naming(entry):
         given, form = _given(recipe, numbers, over_time)
     _check_shape(entry, inputs[0].key, form.shape, over_time)
 
     masks, skipped, seen = [], [], set()
-    for each, source in zip(inputs, numbers, strict=True):
-        full = source.shape if metric.masking == "elements" else form.shape
+    for each, source, masking in zip(inputs, numbers, maskings, strict=True):
+        full = source.shape if masking == "elements" else form.shape
         fit = functools.partial(_fitted, each.key, form.shape, full, metric.shape, over_time)
-        masks += [fit("mask", mask) for mask in each.masks if id(mask) not in seen]
+        # A source with one element for several observations, as a code can be, may be masked whole.
+        spans = len(inputs) > 1 and source.shape == form.shape[: source.ndim]
+        for mask in (mask for mask in each.masks if id(mask) not in seen):
+            is_own = spans and getattr(mask, "shape", None) == source.shape
+            masks.append(fit("mask", Leading(mask) if is_own else mask))
         seen.update(map(id, each.masks))
         for counts, outer in each.skipped:
             flags = (fit("mask", mask).astype(np.uint32) for mask in outer)

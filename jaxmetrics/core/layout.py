@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxmetrics.core import keys
+from jaxmetrics.core.derived import Derived, Formulas, placed
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric, describe
 from jaxmetrics.core.protocol import Transform, resolve
@@ -75,11 +76,16 @@ class Layout:
         return dict(readers)
 
 
-def parse(declaration: Any) -> list[Entry]:
-    """The entries of a tree of metrics."""
-    leaves = keys.walk(declaration, lambda node: isinstance(node, Metric))
-    entries = [entry_for(key, metric, parent) for key, metric, parent in leaves]
-    return list(keys.unique((entry.key, entry) for entry in entries).values())
+def parse(declaration: Any) -> tuple[list[Entry], Formulas]:
+    """The entries of a tree of metrics, and its derived keys."""
+    entries, formulas = [], []
+    for key, node, parent in keys.walk(declaration, lambda node: isinstance(node, Metric)):
+        if key and isinstance(node, Derived):
+            formulas.append(placed(key, node, parent))
+        else:
+            entries.append(entry_for(key, node, parent))
+    keys.unique([*((entry.key, entry) for entry in entries), *formulas])
+    return entries, tuple(formulas)
 
 
 def entry_for(key: str, metric: Any, parent: str, own: str | None = None) -> Entry:

@@ -103,7 +103,7 @@ def settings_of(metric: Metric) -> dict[str, Any]:
     return {k: v for k, v in vars(metric).items() if k not in cached} if cached else vars(metric)
 
 
-def with_settings(metric: _M, **settings: Any) -> _M:
+def with_settings(metric: _M, /, **settings: Any) -> _M:
     """A copy with other settings, which are not checked."""
     changed = object.__new__(type(metric))
     vars(changed).update(settings_of(metric), **settings)

@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import struct
 
-from jaxmetrics.core import kernels, keys, layout
+from jaxmetrics.core import derived, kernels, keys, layout
 from jaxmetrics.core.axes import gather
+from jaxmetrics.core.derived import DerivedReadings, Formulas
 from jaxmetrics.core.group import Group
 from jaxmetrics.core.layout import Entry, Layout
 from jaxmetrics.core.mean import Mean
@@ -20,11 +21,18 @@ from jaxmetrics.core.routing import route
 from jaxmetrics.core.values import Input, flatten_inputs
 
 
-class _Keys(tuple[Layout, ...]):
+class _Keys(NamedTuple):
     """A state's keys as static data, which JAX shows when two states' structures differ."""
 
+    layouts: tuple[Layout, ...]
+    formulas: Formulas
+
+    @classmethod
+    def of(cls, groups: dict[str, Group], formulas: Formulas) -> "_Keys":
+        return cls(tuple(groups[name].layout for name in sorted(groups)), formulas)
+
     def __repr__(self) -> str:
-        names = sorted(key for each in self for key in each.rows)
+        names = sorted([*(key for each in self.layouts for key in each.rows), *dict(self.formulas)])
         return f"<the keys {names}; declare() new keys ahead of scan, while_loop and cond>"
 
 
@@ -52,11 +60,10 @@ class Metrics:
         _keys: _Keys | None = None,
     ) -> None:
         if _groups is None:  # JAX rebuilds a pytree by passing its fields
-            layouts = layout.arrange((), _declared(declaration))
-            _groups = {each.name: Group.empty(each) for each in layouts}
-        if _keys is None:
-            _keys = _Keys(_groups[name].layout for name in sorted(_groups))
-        vars(self).update(_groups=_groups, _keys=_keys)
+            entries, formulas = _declared(declaration)
+            _groups = {each.name: Group.empty(each) for each in layout.arrange((), entries)}
+            _keys = _Keys.of(_groups, derived.joined((), formulas, (x.key for x in entries)))
+        vars(self).update(_groups=_groups, _keys=_keys or _Keys.of(_groups, ()))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         Metrics.__init__(self, **fields)  # an older pickle has only the groups
@@ -69,12 +76,25 @@ class Metrics:
     def update(self, values: Any, *, mask: Any = None) -> "Metrics":
         """One tick for the keys in `values`, whose every element is one observation.
 
-        A `mask` is a scalar, has the value's rank, or has the rank before the metric's `shape`.
+        >>> metrics = jm.Metrics({"loss": jm.Mean()})
+        >>> metrics = metrics.update({"loss": jnp.array([1.0, 9.0])}, mask=jnp.array([1, 0]))
+        >>> jm.summarize(metrics)
+        {'loss': 1.0}
+
+        Args:
+            values: Any pytree, whose paths are declared keys or sources. A *tick* is one call that
+                feeds a key: the unit of time in which an `Ema` decays and a `Window` is ordered.
+            mask: Non-zero where values count. It is a scalar, has the observations' rank, or has
+                the rank before the metric's `shape`.
         """
         return self._updated(flatten_inputs(values, mask), over_time=False)
 
     def extend(self, values: Any, *, mask: Any = None) -> "Metrics":
-        """One tick for each position along the values' leading time axis."""
+        """One tick for each position along the values' leading time axis.
+
+        >>> jm.summarize(jm.Metrics({"x": jm.Ema(0.5)}).extend({"x": jnp.array([8.0, 4.0, 0.0])}))
+        {'x': 3.0}
+        """
         return self._updated(flatten_inputs(values, mask), over_time=True)
 
     def log(
@@ -94,15 +114,27 @@ class Metrics:
         return state._updated(inputs, over_time=False)
 
     def declare(self, more: Any) -> "Metrics":
-        """Adds empty keys, from a declaration or from another `Metrics`, even an abstract one."""
-        return _with_entries(self, _declared(more))
+        """Adds empty keys, from a declaration or from another `Metrics`, even an abstract one.
+
+        >>> jm.summarize(jm.Metrics().declare({"steps": jm.Counter()}))
+        {'steps': 0}
+        """
+        return _with_entries(self, *_declared(more))
 
     def reset(self, *, lifetime: bool = False) -> "Metrics":
-        """Clears interval metrics and all non-finite counts; lifetime metrics too if asked."""
+        """Clears interval metrics and all non-finite counts; lifetime metrics too if asked.
+
+        >>> jm.summarize(jm.Metrics().log("a", 1, jm.Sum()).log("b", 1, jm.Counter()).reset())
+        {'a': 0.0, 'b': 1}
+        """
         return self._mapped(lambda group: kernels.reset(group.recipe, lifetime, group.arrays))
 
     def merge(self, other: "Metrics") -> "Metrics":
-        """Joins two states that ran side by side. The keys are the union of theirs."""
+        """Joins two states that ran side by side. The keys are the union of theirs.
+
+        >>> jm.summarize(jm.Metrics().log("x", 1.0).merge(jm.Metrics().log("x", 3.0)))
+        {'x': 2.0}
+        """
         if not isinstance(other, Metrics):
             raise TypeError(f"merge expects Metrics, but got {other!r:.80}. Use update for values.")
         if other.batch_shape != self.batch_shape and not (self._is_plain and other._is_plain):
@@ -119,13 +151,22 @@ class Metrics:
         return jax.tree.map(merge_groups, *both, is_leaf=lambda node: isinstance(node, Group))
 
     def split(self, n: int) -> "Metrics":
-        """Adds a leading axis for `n` devices. What was already logged still counts once."""
+        """Adds a leading axis for `n` devices. What was already logged still counts once.
+
+        >>> jm.summarize(jm.Metrics().log("n", 5, jm.Counter()).split(2))["n"].tolist()
+        [5, 0]
+        """
         if operator.index(n) < 1:
             raise ValueError(f"Cannot split into {n} parts. Pass the number of devices.")
         return self._mapped(lambda group: kernels.split(group.recipe, int(n), group.arrays))
 
     def combine(self, axis: int = 0) -> "Metrics":
-        """Merges one of the leading axes away."""
+        """Merges one of the leading axes away.
+
+        >>> seeds = jax.vmap(lambda x: jm.Metrics().log("x", x))(jnp.array([1.0, 3.0]))
+        >>> jm.summarize(seeds.combine())
+        {'x': 2.0}
+        """
         rank = len(self.batch_shape)
         if not -rank <= axis < rank:
             raise ValueError(
@@ -139,12 +180,16 @@ class Metrics:
 
         With `axis_name`, a split state is first merged over that `pmap`, `shard_map` or `vmap`
         axis, or over a tuple of them.
+
+        >>> float(jax.jit(lambda x: jm.Metrics().log("x", x).compute()["x"])(jnp.arange(5)))
+        2.0
         """
         readings = read(merged_over(self, axis_name))
         return nest_sorted({key: x for each in readings for key, x in each.on_device().items()})
 
     def __repr__(self) -> str:
-        lines = [f"    {key!r}: {entry.metric!r},\n" for key, entry in entries_of(self).items()]
+        declared = {key: x.metric for key, x in entries_of(self).items()} | dict(formulas_of(self))
+        lines = [f"    {key!r}: {declared[key]!r},\n" for key in sorted(declared)]
         axes = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
         return "Metrics({" + "\n" * bool(lines) + "".join(lines) + "}" + axes + ")"
 
@@ -153,7 +198,8 @@ class Metrics:
         return math.prod(self.batch_shape) == 1
 
     def _mapped(self, change: Callable[[Group], Arrays]) -> "Metrics":
-        return from_groups(Group(change(group), group.layout) for group in self._groups.values())
+        groups = {name: Group(change(each), each.layout) for name, each in self._groups.items()}
+        return Metrics(_groups=groups, _keys=self._keys)
 
     def _updated(self, inputs: dict[str, Input], over_time: bool) -> "Metrics":
         if not self._is_plain:
@@ -167,8 +213,14 @@ class Metrics:
         return Metrics(_groups=self._groups | new, _keys=self._keys)
 
 
-def from_groups(groups: Iterable[Group]) -> Metrics:
-    return Metrics(_groups={group.layout.name: group for group in groups})
+def from_groups(groups: Iterable[Group], formulas: Formulas = ()) -> Metrics:
+    named = {group.layout.name: group for group in groups}
+    return Metrics(_groups=named, _keys=_Keys.of(named, formulas))
+
+
+def formulas_of(metrics: Metrics) -> Formulas:
+    """The derived keys, which are not among the entries."""
+    return metrics._keys.formulas
 
 
 def groups_of(metrics: Metrics) -> list[Group]:
@@ -190,12 +242,17 @@ def entries_of(metrics: Metrics) -> dict[str, Entry]:
 def merged_over(metrics: Metrics, axis_name: Hashable | None) -> Metrics:
     """The state of all devices on a named axis, without leading axes if they all have size 1."""
     if metrics._is_plain:
-        metrics = from_groups(group.reshaped(()) for group in groups_of(metrics))
+        metrics = from_groups((x.reshaped(()) for x in groups_of(metrics)), formulas_of(metrics))
     return metrics if axis_name is None else gather(metrics, axis_name).combine()
 
 
-def read(metrics: Metrics) -> list[Readings]:
-    return [Readings(kernels.read(g.recipe, g.arrays), g.layout) for g in groups_of(metrics)]
+def read(metrics: Metrics) -> list[Any]:
+    """Each group's `Readings`, then `DerivedReadings` if there are such keys."""
+    readings = [Readings(kernels.read(g.recipe, g.arrays), g.layout) for g in groups_of(metrics)]
+    if not (formulas := formulas_of(metrics)):
+        return readings
+    results = {key: x for each in readings for key, x in each.on_device().items()}
+    return [*readings, DerivedReadings.of(formulas, results, len(metrics.batch_shape))]
 
 
 def declared_for(metrics: Metrics, key: keys.Key, value: Any, metric: Metric | None) -> Metrics:
@@ -211,26 +268,30 @@ def _logged_entries(
     if metric is None:
         layouts = layouts_of(metrics)
         new = [name for name in inputs if not any(name in each.readers for each in layouts)]
-        return layout.parse(dict.fromkeys(new, Mean()))
-    entries = layout.parse(dict.fromkeys(inputs, metric))
+        return [layout.entry_for(name, Mean(), "") for name in new]
+    entries = [layout.entry_for(name, metric, "") for name in inputs]
     # A metric whose sources are the full names of what was given reads just those.
     if all(entry.sources == (entry.key,) or {*entry.sources} == {*inputs} for entry in entries):
         return entries
     return [layout.entry_for(key, metric, parent=key, own=keys.join(key, "value"))]
 
 
-def _with_entries(metrics: Metrics, entries: list[Entry]) -> Metrics:
-    if not entries:
+def _with_entries(metrics: Metrics, entries: list[Entry], formulas: Formulas = ()) -> Metrics:
+    if not (entries or formulas):
         return metrics
     old = {group.recipe: group for group in groups_of(metrics)}
-    neighbour = next(iter(old.values()))
-    return from_groups(
+    neighbour, layouts = next(iter(old.values())), layout.arrange(layouts_of(metrics), entries)
+    if formulas or formulas_of(metrics):
+        names = (key for each in layouts for key in each.rows)
+        formulas = derived.joined(formulas_of(metrics), formulas, names)
+    groups = (
         old[each.recipe].arranged(each) if each.recipe in old else Group.empty(each, neighbour)
-        for each in layout.arrange(layouts_of(metrics), entries)
+        for each in layouts
     )
+    return from_groups(groups, formulas)
 
 
-def _declared(declaration: Any) -> list[Entry]:
+def _declared(declaration: Any) -> tuple[list[Entry], Formulas]:
     if isinstance(declaration, Metrics):
-        return list(entries_of(declaration).values())
+        return list(entries_of(declaration).values()), formulas_of(declaration)
     return layout.parse(declaration)

@@ -11,6 +11,7 @@ from jaxmetrics.core.metric import Metric, State, with_settings
 from jaxmetrics.core.values import as_floats
 
 Transform = Callable[[Array], Array]
+Masking = Literal["observations", "elements", "sources"]
 
 
 def _overrides(kind: type, *names: str) -> bool:
@@ -41,7 +42,8 @@ class InputMetric(Metric):
         transform: A function applied to one tick of the first source, ahead of all else.
         masking: What a mask is shaped like. `"observations"`: what `prepare` returns. `"elements"`:
             that or its source, and one masked element drops its observation. `"sources"`: its
-            source, and masked elements reach `prepare` as 0 and drop nothing.
+            source, and masked elements reach `prepare` as 0 and drop nothing. A tuple has one
+            of these for each source.
         flat: If false, a batch keeps its value's shape, which may have any rank, and so is never
             gathered or copied. A subclass that overrides `update` must say so again.
         on_host: Whether `compute` also takes NumPy states with any leading axes, which spares a
@@ -51,7 +53,7 @@ class InputMetric(Metric):
 
     sources: tuple[Any, ...] = ()
     transform: Transform | None = None
-    masking: Literal["observations", "elements", "sources"] = "observations"
+    masking: Masking | tuple[Masking, ...] = "observations"
     flat: bool = True
     on_host: bool = False
     replicated: bool = False

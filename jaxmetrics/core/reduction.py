@@ -114,8 +114,8 @@ def _on_cpu(operands: Operands) -> Operands:
     dtype = float_dtype()
     with jax.enable_x64(True):
         sums = [x.astype(np.float64) for x in operands.floats]
-        counts = [x.astype(np.uint32) if _is_flags(x) else _int64(x) for x in operands.integers]
-        ranks = [_flip_negatives(_bits(x)) for x in operands.maxima]
+        counts = [x.astype(np.uint32) if _is_flags(x) else as_int64(x) for x in operands.integers]
+        ranks = [_flip_negatives(bits_of(x)) for x in operands.maxima]
         first = [(x, lax.add) for x in (*sums[-1:], *counts)] + [(x, lax.max) for x in ranks]
         passes = [[(x, lax.add)] for x in sums[:-1]]
         passes += [first[at : at + _CPU_OPERANDS] for at in range(0, len(first), _CPU_OPERANDS)]
@@ -159,13 +159,14 @@ def _in_rows(array: Array) -> Array:
     return array.reshape(rows, length // rows, *rest)
 
 
-def _int64(x: Array | Count) -> Array:
+def as_int64(x: Array | Count) -> Array:
+    """Needs `jax.enable_x64`."""
     if isinstance(x, Count):
         return x.high.astype(np.int64) << 32 | x.low.astype(np.int64)
     return x.astype(np.int64)
 
 
-def _bits(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 

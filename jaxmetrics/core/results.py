@@ -104,14 +104,15 @@ class Readings:
         rows = list(self.layout.rows)
         if not rows:
             return
-        skipped = {keys.NONFINITE: self.reading.nonfinite}
+        skipped = [(keys.NONFINITE, rows, self.reading.nonfinite)]
         for part, result, _ in keys.walk(self.reading.results, _is_result):
-            yield [f"{key}/{part}" for key in rows] if part else rows, result
+            names = [f"{key}/{part}" for key in rows] if part else rows
+            yield names, result
             if isinstance(result, Series) and result.dropped is not None:
-                skipped[keys.DROPPED] = result.dropped
-        for prefix, count in skipped.items():
+                skipped.append((keys.DROPPED, names, result.dropped))
+        for prefix, names, count in skipped:
             if not skip_zeros or count.low.any() or count.high.any():
-                yield [f"{prefix}/{key}" for key in rows], count
+                yield [f"{prefix}/{name}" for name in names], count
 
     def _numbers(self, result: Any, exact: bool) -> Array:
         if isinstance(result, Series):  # each value's own axes go last, as they were fed

@@ -3,7 +3,7 @@
 from flax import serialization
 
 from jaxmetrics.core.group import Group
-from jaxmetrics.core.metrics import Metrics, from_groups, groups_of, layouts_of
+from jaxmetrics.core.metrics import Metrics, formulas_of, from_groups, groups_of, layouts_of
 from jaxmetrics.core.packing import Arrays
 
 
@@ -22,7 +22,8 @@ def _from_state_dict(target: Metrics, stored: dict[str, Arrays]) -> Metrics:
             + ". Restore into the declaration that was saved, then declare() new keys; or use "
             "jaxmetrics.save and load, which match by key."
         )
-    return from_groups(Group(dict(stored[each.name]), each) for each in layouts_of(target))
+    groups = (Group(dict(stored[each.name]), each) for each in layouts_of(target))
+    return from_groups(groups, formulas_of(target))
 
 
 serialization.register_serialization_state(Metrics, _to_state_dict, _from_state_dict, override=True)

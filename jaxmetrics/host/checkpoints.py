@@ -13,7 +13,14 @@ import numpy as np
 from jaxmetrics.core.exact import float_dtype
 from jaxmetrics.core.group import Group
 from jaxmetrics.core.layout import Layout
-from jaxmetrics.core.metrics import Metrics, entries_of, from_groups, groups_of, layouts_of
+from jaxmetrics.core.metrics import (
+    Metrics,
+    entries_of,
+    formulas_of,
+    from_groups,
+    groups_of,
+    layouts_of,
+)
 from jaxmetrics.core.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
@@ -125,7 +132,8 @@ def _from_archive(data: bytes, path: str, like: Metrics) -> Metrics:
             )
     if dropped := sorted(stored.keys() - declared.keys()):
         warnings.warn(f"Dropped the keys {dropped} of {path}: like lacks them.", stacklevel=3)
-    return from_groups(_restored(at, batch_shape, stored, members) for at in layouts_of(like))
+    groups = (_restored(at, batch_shape, stored, members) for at in layouts_of(like))
+    return from_groups(groups, formulas_of(like))
 
 
 def _archive(metrics: Metrics) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmetrics.core.exact import Tree
 from jaxmetrics.core.group import Group
-from jaxmetrics.core.metrics import Metrics, from_groups, groups_of, read
+from jaxmetrics.core.metrics import Metrics, formulas_of, from_groups, groups_of, read
 from jaxmetrics.core.results import HostResults, Readings, nest_sorted
 from jaxmetrics.host import processes
 
@@ -20,6 +20,9 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
     This waits for the device. Leading axes are never merged: they stay as array axes. Keys that
     skipped non-finite values are counted under `"_nonfinite"`. If the state spans several
     processes, all of them must call this.
+
+    >>> jm.summarize(jm.Metrics().log("train/loss", jnp.array([1.0, 2.0, jnp.nan])))
+    {'_nonfinite': {'train': {'loss': 1}}, 'train': {'loss': 1.5}}
     """
     return nest_sorted(read_now(metrics).values)
 
@@ -27,6 +30,8 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
 def read_now(metrics: Metrics) -> HostResults:
     """Waits for the device, and returns flat results."""
     require_concrete(metrics)
+    if formulas_of(metrics):
+        return to_results(fetch(read_copy(processes.readable(metrics))))
     simple: list[Group] = []
     others: list[Group] = []
     for group in groups_of(processes.readable(metrics)):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.layout import Entry
-from jaxmetrics.core.metrics import Metrics, entries_of, layouts_of
+from jaxmetrics.core.metrics import Metrics, entries_of, formulas_of, layouts_of
 from jaxmetrics.core.record import Kind, Run
 from jaxmetrics.stats.simple import Counter, Sum
 
@@ -110,7 +110,7 @@ def checked_run(run: Any) -> Run:
 
 
 def _checked_kinds(metrics: Metrics, given: Mapping[Any, Any]) -> dict[str, Kind]:
-    kinds, declared = keys.flatten(given), entries_of(metrics)
+    kinds, declared = keys.flatten(given), [*entries_of(metrics), *dict(formulas_of(metrics))]
     for key, kind in kinds.items():
         if kind not in _ARRAY_KINDS:
             raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {_ARRAY_KINDS}.")

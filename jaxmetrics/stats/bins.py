@@ -13,7 +13,7 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, divide, float_dtype, namespace
-from jaxmetrics.core.metric import checked_sizes
+from jaxmetrics.core.metric import Metric, checked_sizes
 from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.core.reduction import exact_sum
 from jaxmetrics.core.results import BinCounts, Image
@@ -106,6 +106,19 @@ class Histogram(_Binned):
         return BinCounts(state, tuple(self.edges))
 
 
+def checked_names(metric: Metric, setting: str, given: Any, besides: str = "") -> tuple[str, ...]:
+    """A setting that names integer codes, as keys."""
+    ordered = np.iterable(given) and not isinstance(given, str | set | frozenset)
+    names = tuple(map(keys.as_key, given)) if ordered else ()
+    if not names or len(set(names)) < len(names):
+        raise ValueError(
+            f"{type(metric).__name__} got {setting}={given!r:.80}. Pass {besides}a sequence of "
+            "distinct names in the order of their codes, such as ('win', 'draw', 'loss')."
+        )
+    keys.check_no_parents(names)
+    return names
+
+
 def flat_index(cells: Sequence[Array], grid: Sequence[int]) -> tuple[Array, Array]:
     """The row-major index of integer coordinates, and a float that is NaN outside the grid."""
     xp = namespace(*cells)
@@ -179,15 +192,7 @@ class Categories(_Binned):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ordered = np.iterable(self.names) and not isinstance(self.names, str | set | frozenset)
-        names = tuple(map(keys.as_key, self.names)) if ordered else ()
-        if not names or len(set(names)) < len(names):
-            raise ValueError(
-                f"Categories got names={self.names!r:.80}. Pass a sequence of distinct names in "
-                "the order of their codes, such as ('win', 'draw', 'loss')."
-            )
-        keys.check_no_parents(names)
-        vars(self).update(names=names)
+        vars(self).update(names=checked_names(self, "names", self.names))
 
     @property
     def _bin_count(self) -> int:

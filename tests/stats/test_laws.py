@@ -36,7 +36,11 @@ def test_the_laws_hold_with_weights(metric, reference):
 def test_the_sweep_covers_the_whole_catalogue():
     exported = [getattr(jm, name) for name in jm.__all__]
     catalogue = {x for x in exported if isinstance(x, type) and issubclass(x, jm.Metric)}
-    assert {type(case.metric) for case in CASES.values()} == catalogue - {jm.Metric, jm.InputMetric}
+    assert {type(case.metric) for case in CASES.values()} == catalogue - {
+        jm.Metric,
+        jm.InputMetric,
+        jm.By,
+    }
 
 
 @dataclasses.dataclass(frozen=True)

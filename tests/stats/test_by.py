@@ -1,0 +1,118 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmetrics as jm
+from tests.catalogue import floats
+
+INNER = {
+    "sum": (jm.Sum(), np.sum, 0),
+    "mean": (jm.Mean(), np.mean, np.nan),
+    "min": (jm.Min(), np.min, np.nan),
+    "max": (jm.Max(), np.max, np.nan),
+    "std": (jm.Summary(), np.std, np.nan),
+    "window": (jm.Window(3), lambda x: x[-3:].mean(), np.nan),
+}
+
+
+def with_codes(groups):
+    return lambda rng, shape: (floats(rng, shape), rng.integers(-1, groups + 1, shape, np.int32))
+
+
+def test_the_laws_hold_with_weights():
+    def reference(values, valid, weights):
+        x, codes = values
+        chosen = [valid & (codes == code) for code in range(5)]
+        return np.array([np.average(x[at], weights=weights[at]) for at in chosen])
+
+    metric = jm.By("group", jm.Mean(), 5)
+    jm.testing.check_metric(metric, reference=reference, sample=with_codes(5), weighted=True)
+
+
+@pytest.mark.parametrize("groups", [3, 40])
+def test_random_groups_on_two_devices(groups):
+    rng = np.random.default_rng(groups)
+    x = (rng.normal(size=(2, 30, 4)) * 10.0 ** rng.integers(-9, 9, (2, 30, 1))).astype("f4")
+    x[rng.random(x.shape) < 0.1] = np.nan
+    counts = rng.integers(-(2**31), 2**31, x.shape, np.int32)
+    codes, mask = rng.integers(-1, groups + 1, (2, 30)), rng.random(x.shape) < 0.8
+    declared = {name: jm.By("g", jm.From("x", m), groups) for name, (m, *_) in INNER.items()}
+    parts = jm.Metrics(declared | {"n": jm.By("g", jm.Counter(), groups)}).split(2)
+    update = jax.pmap(lambda state, values, mask: state.update(values, mask=mask))
+    results = jm.summarize(update(parts, {"x": x, "n": counts, "g": codes}, mask).combine())
+    results["std"] = results["std"]["std"]
+
+    members = [mask & (codes[..., None] == code) for code in range(groups)]
+    assert results["n"].tolist() == [sum(counts[at].tolist()) for at in members]
+    for name, (_, reference, empty) in INNER.items():
+        for found, at in zip(results[name], members, strict=True):
+            chosen = x[at & np.isfinite(x)].astype(np.float64)
+            expected = reference(chosen) if chosen.size else empty
+            np.testing.assert_allclose(
+                found, expected, 1e-6, 1e-7 * abs(chosen).sum(), err_msg=name
+            )
+    good = np.any(members, axis=0) & np.isfinite(x)
+    assert results["_nonfinite"]["mean"] == np.sum(mask & ~good)
+
+
+def test_a_large_batch_keeps_every_digit_in_one_scatter():
+    codes = np.arange(3_000_001) % 7
+    x = np.float32([0.1, 1e-30, 3e31, -7.7, 0, 2**-24, 3e38])[codes]
+    x[5] = 1
+    empty = jm.Metrics({"x": jm.By("g", jm.Sum(), 1000)})
+    program = jax.jit(jm.Metrics.update).lower(empty, {"x": x, "g": codes}).compile()
+    found = jm.summarize(program(empty, {"x": x, "g": codes}))["x"]
+    np.testing.assert_allclose(found[:6], np.bincount(codes, x.astype("f8"))[:6], 1e-7)
+    assert found[6] == np.inf
+    assert program.cost_analysis()["flops"] < 200 * x.size  # a pass for each group would be 1,000
+
+
+def test_logging_declares_it_once_and_names_become_keys(tmp_path):
+    metric = jm.By("task", jm.Window(1, reduce=None, lifetime=False), ("easy", "hard"))
+    given = {"value": np.array([[1.0, 2], [3, 4], [5, 6]]), "task": np.array([0, 1, 1])}
+    metrics = jm.Metrics().log("a/b", given, metric)
+    metrics = metrics.log("a/b", given | {"task": jm.Masked(given["task"], np.array([1, 0, 0]))})
+    jm.save(tmp_path / "saved", metrics)
+    results = jm.summarize(jm.load(tmp_path / "saved", metrics))
+    assert results == {
+        "a": {"b": {"easy": [2], "hard": [6]}},
+        "_dropped": {"a": {"b": {"easy": 3, "hard": 3}}},
+    }
+
+
+def test_a_ratio_keeps_its_pairing_and_a_masked_code_drops_the_pair():
+    metrics = jm.Metrics({"r": jm.By("g", jm.Ratio("a", "b"), 2)})
+    values = {
+        "a": jm.Masked(jnp.array([1.0, 2, 4, 8]), jnp.array([1, 0, 1, 1])),
+        "b": jnp.ones(4),
+        "g": jm.Masked(jnp.array([0, 0, 1, 1]), jnp.array([1, 1, 1, 0])),
+    }
+    assert jm.summarize(metrics.update(values))["r"].tolist() == [0.5, 4]
+
+
+def test_return_per_task():
+    episodes = jm.Episodes(3, autoreset="same_step")
+    metrics = jm.Metrics(episodes.metrics(overrides={"return": jm.By("task", jm.Mean(), 2)}))
+    done = jnp.array([[1, 0, 1], [1, 1, 0]])
+    episodes, finished = episodes.rollout(jnp.array([[1.0, 2, 4], [8, 16, 32]]), done)
+    metrics = metrics.extend(finished | {"task": jnp.array([[0, 1, 1]] * 2)})
+    assert jm.summarize(metrics)["return"].tolist() == [4.5, 11]
+
+
+@pytest.mark.parametrize(
+    ("codes", "error", "message"),
+    [
+        (np.zeros(3, int), ValueError, r"'x' is a By.*codes have shape \(3,\).*leading part"),
+        (np.zeros(2), TypeError, "'x' is a By.*integers"),
+    ],
+)
+def test_bad_codes(codes, error, message):
+    with pytest.raises(error, match=message):
+        jm.Metrics({"x": jm.By("g", jm.Mean(), 2)}).update({"x": np.ones((2, 3)), "g": codes})
+
+
+@pytest.mark.parametrize("groups", [0, (), "ab", ("a", "a"), 2.5])
+def test_bad_groups(groups):
+    with pytest.raises(ValueError, match="By got groups"):
+        jm.By("g", jm.Mean(), groups)
