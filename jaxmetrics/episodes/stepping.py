@@ -1,5 +1,6 @@
 """The arithmetic of one environment step, on inputs that have been checked."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
 from jaxmetrics.episodes.settings import Settings
 from jaxmetrics.episodes.sharding import sharded_alike
+
+_UNROLL = 8
 
 
 class Step(NamedTuple):
@@ -68,7 +71,13 @@ def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progre
     progress, steps = sharded_alike(progress, jax.lax.stop_gradient(steps), progress.length.ndim, 1)
     carry = varying_like(progress, (progress, steps))
     inputs = steps, *_flags(steps)
-    progress, totals = jax.lax.scan(lambda now, tick: _advance(settings, now, *tick), carry, inputs)
+
+    def advance(now: Progress, tick: Any) -> tuple[Progress, _Totals]:
+        return _advance(settings, now, *tick)
+
+    # An accelerator launches kernels for each turn of a loop, but fuses steps within a turn.
+    on_cpu, elsewhere = (functools.partial(jax.lax.scan, advance, unroll=n) for n in (1, _UNROLL))
+    progress, totals = jax.lax.platform_dependent(carry, inputs, cpu=on_cpu, default=elsewhere)
     return progress, _finished(settings, totals, steps)
 
 
