@@ -50,6 +50,12 @@ def short_episodes(finished: Mapping[str, Any], parameters: Any = None) -> dict[
 
     Log the result as a `Window(n, reduce=None, lifetime=False)`, which keeps the newest `n`.
 
+    >>> episodes = jm.Episodes(2, autoreset="same_step", min_length=5)
+    >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
+    >>> short = jm.episodes.short_episodes(finished, {"wind": jnp.array([2.0, 30.0])})
+    >>> jm.summarize(jm.Metrics().log("episode", short))["episode"]
+    {'short_episodes': {'length': 1.0, 'parameters': {'wind': 30.0}}}
+
     Args:
         finished: What `Episodes.step` or `Episodes.rollout` returned.
         parameters: A tree as for `at_end`. Each element of a vector gets a key of its own.
@@ -77,9 +83,14 @@ def done_reasons(*agents: Any) -> dict[str, Any]:
 
     Args:
         *agents: For each agent of one platform, a dict of flags by reason, all of one shape.
-            None counts as false, and `"__all__"` is ignored.
+            None counts as false, and `"__all__"` is ignored. Reasons may be nested, but nested
+            names that repeat look like platforms, and raise.
+
+    Returns:
+        A nested dict of boolean arrays.
     """
     leaves = [leaf for agent in agents for leaf in keys.walk(agent, lambda node: node is None)]
+    _check_one_platform({name for name, _, parent in leaves if parent})
     names = [name for name, _, _ in leaves if "__all__" not in name.split("/")]
     if "" in names or _NO_DONE in names:
         raise ValueError(
@@ -114,6 +125,9 @@ def outcomes(
         names: The outcomes, from best to worst.
         at_least: Adds `AT_LEAST_<name>`, that outcome or a better one, for all but the best and
             the worst.
+
+    Returns:
+        A dict of float arrays by outcome.
     """
     if isinstance(names, str | set | frozenset) or not 0 < len(set(names)) == len(names):
         raise ValueError(f"outcomes got names={names!r}. Pass a sequence of distinct names.")
@@ -132,6 +146,17 @@ def outcomes(
         name: jnp.where(known, match.any(axis=0).astype(float_dtype()), jnp.nan)
         for name, match in matches.items()
     }
+
+
+def _check_one_platform(nested: set[str]) -> None:
+    """Refuses flags by reason and then platform, where one platform's would clear `NoDone`."""
+    last = sorted({name.rpartition("/")[2] for name in nested} - {"__all__"})
+    if 1 < len(last) < sum(not name.endswith("/__all__") for name in nested):
+        raise ValueError(
+            f"done_reasons got {last} under several names, as if they were platforms, but it gives "
+            f"one {_NO_DONE}. Call it for each platform, with {{reason: flags[platform]}} for each "
+            "agent. If they are all reasons, spell each in full, as in {'left/crash': flags}."
+        )
 
 
 def _entry(finished: Mapping[str, Any], key: str, remedy: str) -> Masked:

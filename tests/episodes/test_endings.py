@@ -56,6 +56,20 @@ def test_done_reasons_join_agents_and_see_through_nesting():
     }
 
 
+@pytest.mark.parametrize("other", ["timeout", "__all__"])
+def test_done_reasons_refuse_flags_by_reason_and_platform(other):
+    no, yes = np.array([False]), np.array([True])
+    agent = {"crash": {"jet": no, "ship": yes}, other: {"jet": no, "ship": no}}
+    for given in (agent, {"blue0": agent}):
+        with pytest.raises(ValueError, match=r"\['jet', 'ship'\].*for each platform"):
+            done_reasons(given)
+    assert done_reasons({reason: flags["jet"] for reason, flags in agent.items()})["NoDone"]
+    assert done_reasons({reason: {"jet": flags["jet"]} for reason, flags in agent.items()})[
+        "NoDone"
+    ]
+    assert not done_reasons({"a/jet": no, "a/ship": yes, "b/jet": no, "b/ship": no})["NoDone"]
+
+
 def test_outcome_rates_are_over_all_episodes_and_a_bad_code_is_counted():
     codes = np.array([[9, 0, 9], [-1, 2, 9], [9, 3, 1]])  # ending with 0, none, 2, 3 and 1
     rates = outcomes(codes, np.full((3, 3), -1), names=("win", "draw", "loss"), at_least=True)
