@@ -5,11 +5,11 @@ from typing import Any
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import with_shape
-from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.settings import EpisodeSettings
 from jaxmetrics.stats.simple import Counter
 
 
-def declaration(settings: Settings, over: Metric, overrides: Any) -> dict[str, Any]:
+def declaration(settings: EpisodeSettings, over: Metric, overrides: Any) -> dict[str, Any]:
     shapes: dict[str, tuple[int, ...]] = {"length": (), "truncated": ()}
     for name in {"reward_per_step", *settings.reward_sums}:
         shapes |= {keys.join(name, field.key): field.shape for field in settings.rewards}

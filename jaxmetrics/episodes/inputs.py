@@ -11,12 +11,12 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.values import as_flags, as_floats, as_numbers
 from jaxmetrics.episodes.fields import Field, read_info, read_rewards
-from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.settings import EpisodeSettings
 from jaxmetrics.episodes.stepping import Step
 
 
 def checked_step(
-    settings: Settings,
+    settings: EpisodeSettings,
     ticks: tuple[int, ...],
     envs: tuple[int, ...],
     reward: Any,
@@ -27,7 +27,9 @@ def checked_step(
     discount: Any,
 ) -> Step:
     """The arguments of `step`, or of `rollout` if there are `ticks`, as flags and floats."""
-    leading, axes = ticks + envs, "time, then environments" if ticks else "environments"
+    leading = ticks + envs
+    axes = ", then ".join(["time"] * len(ticks) + ["environments"] * bool(envs))
+    axes = axes or "it has no num_envs"
 
     def flags(name: str, value: Any) -> Array:
         return as_flags(_checked(name, value, leading, axes))

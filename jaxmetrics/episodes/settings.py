@@ -14,7 +14,7 @@ from jaxmetrics.episodes.fields import Field
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class EpisodeSettings:
     autoreset: str
     gamma: float | None
     rewards: tuple[Field, ...]
@@ -48,6 +48,9 @@ class Settings:
     def name(self) -> str:
         """The state's path in the pytree."""
         return f"Episodes_{hashlib.sha256(self.description.encode()).hexdigest()[:16]}"
+
+
+Settings = EpisodeSettings  # the name in pickles of the first release
 
 
 def autoreset(value: Any) -> str:

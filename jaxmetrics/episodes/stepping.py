@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import compiled, varying_like
 from jaxmetrics.core.exact import Array, Total, float_dtype
-from jaxmetrics.core.values import Masked
+from jaxmetrics.core.values import Masked, Screened
 from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
-from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.settings import EpisodeSettings
 from jaxmetrics.episodes.sharding import sharded_alike
 
 _UNROLL = 8
@@ -49,7 +49,7 @@ class _Totals(NamedTuple):
     results: dict[str, tuple[Array, Array]]  # each aggregate, and whether it has data
 
 
-def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
+def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
     running = {
         keys.join(name, field.key): Running.zero("sum", envs + field.shape)
         for field in settings.rewards
@@ -67,7 +67,7 @@ def start(settings: Settings, envs: tuple[int, ...]) -> Progress:
 
 
 @compiled(0)
-def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
+def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
     progress, steps = sharded_alike(progress, jax.lax.stop_gradient(steps), progress.length.ndim, 1)
     carry = varying_like(progress, (progress, steps))
     inputs = steps, *_flags(steps)
@@ -82,7 +82,7 @@ def rollout(settings: Settings, progress: Progress, steps: Step) -> tuple[Progre
 
 
 @compiled(0)
-def step(settings: Settings, progress: Progress, given: Step) -> tuple[Progress, Any]:
+def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
     progress, given = sharded_alike(progress, jax.lax.stop_gradient(given), progress.length.ndim, 0)
     progress, totals = _advance(settings, progress, given, *_flags(given))
     return progress, _finished(settings, totals, given)
@@ -95,7 +95,7 @@ def _flags(given: Step) -> tuple[Array, Array]:
 
 
 def _advance(
-    settings: Settings, progress: Progress, given: Step, live: Array, ended: Array
+    settings: EpisodeSettings, progress: Progress, given: Step, live: Array, ended: Array
 ) -> tuple[Progress, _Totals]:
     if progress.awaiting_dummy is not None:
         live, ended = (flag & ~progress.awaiting_dummy for flag in (live, ended))
@@ -129,11 +129,16 @@ def _advance(
     return Progress(length, running, carried, awaiting, count), totals
 
 
-def _finished(settings: Settings, totals: _Totals, given: Step) -> dict[str, Any]:
+def _finished(settings: EpisodeSettings, totals: _Totals, given: Step) -> dict[str, Any]:
     """What users get. It needs no loop over time, so a rollout makes it once, after its scan."""
     live, ended, length, results = totals
     finished = {key: Masked(x, known & _like(ended, x)) for key, (x, known) in results.items()}
     skipped = jnp.zeros_like(length)
+
+    def count_skipped(key: str, bad: Array) -> None:
+        """Counts at the step itself, so that a run is warned of even if no episode ends."""
+        finished[key] = Screened(finished[key].value, finished[key].mask, bad & _like(live, bad))
+
     for field, raw, reward in _rewards(settings, given):
         for name in ("reward_per_step", "mean_discounted_return"):
             summed = name if name in settings.reward_sums else "return"
@@ -141,8 +146,13 @@ def _finished(settings: Settings, totals: _Totals, given: Step) -> dict[str, Any
                 total = finished[keys.join(summed, field.key)]
                 divisor = _like(jnp.maximum(length, 1).astype(raw.dtype), raw)
                 finished[keys.join(name, field.key)] = Masked(total.value / divisor, total.mask)
+        for name in {"reward_per_step", *settings.reward_sums}:
+            summands = raw if name == "return" else reward
+            count_skipped(keys.join(name, field.key), ~jnp.isfinite(summands))
         bad = ~(jnp.isfinite(raw) & jnp.isfinite(reward))
         skipped += bad.sum(axis=tuple(range(live.ndim, bad.ndim)), dtype=jnp.uint32)
+    for field, value in zip(settings.info, given.info, strict=True):
+        count_skipped(f"info/{field.key}", jnp.isinf(value))  # NaN means that it has no value
 
     truncated = jnp.zeros_like(ended) if given.truncated is None else given.truncated
     finished["length"] = Masked(length, ended)
@@ -156,7 +166,7 @@ def _finished(settings: Settings, totals: _Totals, given: Step) -> dict[str, Any
     return keys.nest(finished)
 
 
-def _rewards(settings: Settings, given: Step) -> Iterator[tuple[Field, Array, Array]]:
+def _rewards(settings: EpisodeSettings, given: Step) -> Iterator[tuple[Field, Array, Array]]:
     """Each reward field, with its raw and its transformed value."""
     return zip(settings.rewards, given.rewards, given.transformed or given.rewards, strict=True)
 
@@ -174,7 +184,7 @@ def _either(done: Array, truncated: Array | None) -> Array:
 
 
 def _discount_weights(
-    settings: Settings, progress: Progress, given: Step
+    settings: EpisodeSettings, progress: Progress, given: Step
 ) -> tuple[dict[str, Array], Total | None]:
     """This step's weight in each discounted sum, and what it carries to the next step."""
     gamma = settings.gamma

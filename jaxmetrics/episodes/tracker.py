@@ -15,7 +15,7 @@ from jaxmetrics.core.metric import Metric
 from jaxmetrics.episodes import fields, settings, stepping
 from jaxmetrics.episodes.declaration import declaration
 from jaxmetrics.episodes.inputs import checked_step
-from jaxmetrics.episodes.settings import Settings
+from jaxmetrics.episodes.settings import EpisodeSettings
 from jaxmetrics.episodes.stepping import Progress
 
 _MEAN = Mean()
@@ -36,7 +36,8 @@ class Episodes:
     3.0
 
     Args:
-        num_envs: How many environments step together.
+        num_envs: How many environments step together. Leave it out for one environment, whose
+            rewards and flags have no environment axis.
         autoreset: Required. `"same_step"` if the step after a done opens a new episode, or
             `"next_step"` if it is a dummy to ignore.
         gamma: Adds `discounted_return` and `mean_discounted_return`.
@@ -51,7 +52,7 @@ class Episodes:
 
     # One entry, named after the settings, so that no checkpoint restores into other settings.
     _state: dict[str, Progress]
-    _settings: Settings = struct.field(pytree_node=False)
+    _settings: EpisodeSettings = struct.field(pytree_node=False)
 
     def __init__(
         self,
@@ -65,11 +66,11 @@ class Episodes:
         limit: int | None = None,
         min_length: int | None = None,
         _state: dict[str, Progress] | None = None,
-        _settings: Settings | None = None,
+        _settings: EpisodeSettings | None = None,
     ) -> None:
         if _settings is None:  # JAX rebuilds a pytree by passing its fields
-            envs = (settings.positive("num_envs", num_envs),)
-            _settings = Settings(
+            envs = () if num_envs is None else (settings.positive("num_envs", num_envs),)
+            _settings = EpisodeSettings(
                 settings.autoreset(autoreset),
                 None if gamma is None else settings.gamma(gamma),
                 fields.declare("reward", 0.0 if reward is None else reward),
@@ -120,7 +121,13 @@ class Episodes:
         first: Any = None,
         discount: Any = None,
     ) -> tuple["Episodes", dict[str, Any]]:
-        """`step` with a leading time axis on every argument and result, for `Metrics.extend`."""
+        """`step` with a leading time axis on every argument and result, for `Metrics.extend`.
+
+        >>> episodes = jm.Episodes(autoreset="same_step")  # one environment
+        >>> episodes, finished = episodes.rollout(jnp.ones(5), jnp.array([0, 1, 0, 0, 1]))
+        >>> jm.summarize(jm.Metrics(episodes.metrics()).extend(finished))["length"]
+        2.5
+        """
         ticks = np.shape(done)[:1] or (1,)
         given = checked_step(
             self._settings, ticks, self._envs, reward, done, truncated, info, first, discount
@@ -131,9 +138,17 @@ class Episodes:
     def metrics(self, over: Metric = _MEAN, *, overrides: Any = None) -> dict[str, Any]:
         """The declaration that matches what `step` returns.
 
+        >>> episodes = jm.Episodes(4, autoreset="same_step")
+        >>> declaration = episodes.metrics(jm.Max(), overrides={"length": jm.Min()})
+        >>> declaration["return"], declaration["length"], declaration["count"]
+        (Max(), Min(), Counter())
+
         Args:
             over: How to aggregate each per-episode value. It takes the shape of each field.
             overrides: Other metrics for some keys, or for all the keys under a parent.
+
+        Returns:
+            A nested dict of metrics, for `Metrics`.
         """
         return declaration(self._settings, over, overrides)
 

@@ -166,7 +166,8 @@ def summary(results, window=None):
 
 
 def summarized(metrics):
-    return flatten(jm.summarize(metrics))
+    """Without the counts of skipped values, which `test_nonfinite.py` checks."""
+    return flatten(jm.summarize(metrics) | {"_nonfinite": {}})
 
 
 def part(steps, index):

@@ -1,5 +1,8 @@
 """Episodes in progress survive flax's and orbax's checkpoints, and only into the same settings."""
 
+import pathlib
+import pickle
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -79,3 +82,9 @@ def test_the_stored_name_is_fixed():
     assert list(serialization.to_state_dict(jm.Episodes(ENVS, **FULL))) == [
         "Episodes_cbb50158b519b807"
     ]
+
+
+def test_a_pickle_of_the_first_release_carries_on():
+    sample = pathlib.Path(__file__).parents[1] / "data/formats/released-episodes.pkl"
+    _, finished = pickle.loads(sample.read_bytes()).step(np.full(2, 4.0), np.ones(2))
+    assert finished["discounted_return"].value.tolist() == [3, 4]
