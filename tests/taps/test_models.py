@@ -79,7 +79,10 @@ class Stack(nnx.Module):
         @nnx.scan(in_axes=(nnx.Carry, 0, 0), out_axes=nnx.Carry)
         @nnx.remat
         def layer(x, kernel, number):
-            return tapped(jnp.tanh(x @ kernel.astype(x.dtype)))
+            hidden = jnp.tanh(x @ kernel.astype(x.dtype))
+            squares = jnp.square(hidden.astype(jnp.float32))
+            jm.tap("square", {"layer": number, "value": squares}, jm.By("layer", jm.Mean(), LAYERS))
+            return tapped(hidden)
 
         self.passes[...] += 1
         return layer(x.astype(jnp.bfloat16), self.kernels[...], jnp.arange(LAYERS))
@@ -122,3 +125,5 @@ def test_nnx_with_accumulated_gradients_on_a_mesh(kind):
         grads, metrics = jax.jit(jm.collect(step))(jm.Metrics(), params, x)
         np.testing.assert_allclose(*jax.tree.leaves((grads, jax.jit(step)(params, x))), atol=1e-3)
     assert_tapped(metrics, hidden, LAYERS * len(X), tolerance=0.01)
+    by_layer = jm.summarize(metrics.declare({"rms": jm.Derived(jnp.sqrt, "square")}))["rms"]
+    np.testing.assert_allclose(by_layer, np.sqrt(np.mean(hidden**2, (1, 2, 3))), rtol=0.01)
