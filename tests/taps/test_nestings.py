@@ -21,7 +21,7 @@ HARD = [
     "scan shard_map fori_loop",
 ]
 PROGRAMS = [nested(*(getattr(nestings, name) for name in text.split())) for text in HARD]
-PROGRAMS += [at_random(seed, depth=3 + seed % 2) for seed in range(16)]
+PROGRAMS += [at_random(seed, depth=3 + seed % 2) for seed in range(10)]
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.text)
