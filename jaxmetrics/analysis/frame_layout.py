@@ -2,6 +2,7 @@
 
 import collections
 import re
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,11 @@ def frame_of(runs: Sequence[Run]) -> "DataFrame":
     """A row for each run and step."""
     pandas = require_pandas()
     sizes = [len(run.log.times[0]) for run in runs]
+    if empty := [run.name for run, size in zip(runs, sizes, strict=True) if not size]:
+        warnings.warn(
+            f"{len(empty)} run(s) have no record yet, and so no row, such as {empty[0]!r}.",
+            stacklevel=3,
+        )
     owners = np.repeat(np.arange(len(runs)), sizes)
     columns = {
         "run": pandas.Series([_storable(run.name) for run in runs]).array.take(owners),

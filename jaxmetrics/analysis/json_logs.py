@@ -124,26 +124,32 @@ def _our_results(
     path: Location, numbers: list[int], lines: list[bytes], records: list[Any]
 ) -> list[dict[str, Any]]:
     """Each record's numbers. Only a line with something unusual goes through the full decoder."""
-    found = []
-    for number, data, record in zip(numbers, lines, records, strict=True):
-        results, kinds = record.get("results"), record.get("kinds")
-        if kinds and type(kinds) is type(results) is dict:
-            results = {k: v for k, v in results.items() if kinds.get(k, "array") == "array"}
-        if not (
-            record.get("version") in range(1, json_format.VERSION + 1)
-            and type(record.get("step")) is int
-            and type(results) is dict
-            and _NUMBERS.issuperset(map(type, results.values()))
-        ):
-            decoded = json_format.decode(data, f"Line {number} of {path}").entries
-            results = {
+    found = [record.get("results") for record in records]
+    if _are_plain(records, found):
+        return found
+    for at, record in enumerate(records):
+        if type(kinds := record.get("kinds")) is type(found[at]) is dict:
+            found[at] = {k: v for k, v in found[at].items() if kinds.get(k, "array") == "array"}
+        if not _are_plain([record], [found[at]]):
+            decoded = json_format.decode(lines[at], f"Line {numbers[at]} of {path}").entries
+            found[at] = {
                 name: value
                 for result in decoded
                 if result.kind in ("scalar", "array")
                 for name, value in elements(result.key, np.asarray(result.value))
             }
-        found.append(results)
     return found
+
+
+def _are_plain(records: list[Any], results: list[Any]) -> bool:
+    """Whether records are sound, and their results all numbers."""
+    versions = [record.get("version") for record in records]
+    return (
+        set(map(type, versions + [record.get("step") for record in records])) == {int}
+        and max(versions) <= json_format.VERSION
+        and set(map(type, results)) == {dict}
+        and _NUMBERS.issuperset(map(type, itertools.chain.from_iterable(map(dict.values, results))))
+    )
 
 
 def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -101,6 +101,14 @@ def test_released_samples(name):
     }
 
 
+def test_large_pictures_are_neither_columns_nor_opened(tmp_path):
+    video, frame = np.zeros((20, 32, 32, 3), np.uint8), np.ones((64, 64, 3), np.uint8)
+    write_all(Jsonl(tmp_path), [Record(1, {"loss": 2.0, "video": video, "frame": frame})])
+    np.testing.assert_array_equal(jm.read_run(tmp_path)["video"][1], [video])
+    shutil.rmtree(tmp_path / "metrics.arrays")
+    assert jm.read_runs(tmp_path).iloc[0, 3:].to_dict() == {"loss": 2}
+
+
 def test_long_log_keeps_every_digit_and_its_line_numbers(tmp_path):
     values = np.random.default_rng(0).lognormal(0, 100, 3000)
     file = log(tmp_path, dict(enumerate(values))) / "metrics.jsonl"
@@ -261,7 +269,8 @@ def test_a_log_with_no_record_yet_is_no_error(tmp_path):
     for seed, name in enumerate(["metrics.jsonl", "metrics.csv", "events.out.tfevents.1"], 1):
         (tmp_path / f"seed_{seed}").mkdir()
         (tmp_path / f"seed_{seed}" / name).touch()
-    assert jm.read_runs(tmp_path).run.tolist() == ["seed_0"]
+    with pytest.warns(UserWarning, match="3 run.* no record yet"):
+        assert jm.read_runs(tmp_path).run.tolist() == ["seed_0"]
     assert jm.compare(tmp_path, "return", by="run").incomplete.tolist() == [3]
 
 
