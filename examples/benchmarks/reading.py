@@ -1,5 +1,6 @@
 """`read_runs` beside pandas' own reader of the same file."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -14,12 +15,13 @@ KEYS = ["loss/policy", "loss/value", "entropy", "grad_norm", "episode/return"]
 
 def measure(folder: Path, records: int, rounds: int) -> list[str]:
     values = np.random.default_rng(0).normal(size=(records, len(KEYS))).astype(np.float32)
-    writer = jm.writers.Jsonl(folder)
-    for step, row in enumerate(values):
-        results = dict(zip(KEYS, row.tolist(), strict=True))
-        writer.write(jm.Record(step, results, time=1.7e9 + step / 7))
-    writer.close()
     file = folder / "metrics.jsonl"
+    folder.mkdir()
+    with file.open("w") as lines:  # what `Jsonl` writes, without a million calls to the system
+        for step, row in enumerate(values):
+            results = dict(zip(KEYS, row.tolist(), strict=True))
+            record = {"version": 1, "step": step, "time": 1.7e9 + step / 7, "results": results}
+            print(json.dumps(record, separators=(",", ":")), file=lines)
     np.testing.assert_array_equal(jm.read_runs(folder)[KEYS], values)
     ours, theirs = [], []
     for _ in range(rounds):
@@ -31,5 +33,5 @@ def measure(folder: Path, records: int, rounds: int) -> list[str]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as root:
-        rows = [measure(Path(root, str(n)), n, rounds) for n, rounds in [(10**5, 7), (10**6, 3)]]
+        rows = [measure(Path(root, str(n)), n, rounds) for n, rounds in [(10**5, 5), (10**6, 2)]]
     show("Reading runs", ["Records", "File", "read_runs", "pandas.read_json", "Ratio"], rows)
