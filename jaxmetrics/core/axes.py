@@ -88,9 +88,10 @@ def unsharded(tree: Tree) -> Tree:
     return jax.tree.map(replicate, tree)
 
 
-def most_shards(array: Array) -> int:
+def most_shards(tree: Any) -> int:
     """A multiple of the number of shards along any axis, which a trace cannot see."""
-    return math.lcm(jax.device_count(), jax.typeof(array).sharding.mesh.size or 1)
+    sizes = (jax.typeof(leaf).sharding.mesh.size or 1 for leaf in jax.tree.leaves(tree))
+    return math.lcm(jax.device_count(), *sizes)
 
 
 def wherever_sharded(function: Callable[..., Tree], state: Tree, values: Any) -> Tree:

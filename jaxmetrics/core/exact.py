@@ -53,6 +53,10 @@ def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
 
 def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is NaN over zero, and infinite if either side has overflowed."""
+    if type(numerator) is type(denominator) is np.ndarray:  # most reads meet no special case
+        is_ordinary = np.logical_and(np.isfinite(numerator) & np.isfinite(denominator), denominator)
+        if np.count_nonzero(is_ordinary) == is_ordinary.size:
+            return numerator / denominator
     xp = _arithmetic(numerator, denominator)
     overflowed = xp.isinf(numerator) | xp.isinf(denominator)
     dividend = xp.where(

@@ -4,6 +4,7 @@ Dispatch, transfers and collectives cost per array, so fewer arrays make a cheap
 leaves stay apart, where the compiler can update them in place.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,26 +80,33 @@ class Packing:
 
     def unpack(self, arrays: Arrays) -> Any:
         """One state from JAX's arrays, or any stack of them from NumPy's."""
-        leaves, start = [], 0
+        words = arrays[WORDS]
+        scalar = _host_scalar if isinstance(words, np.ndarray) else _scalar
+        return self._structure.unflatten(
+            [scalar(words, *place) if place else arrays[name] for name, place in self._places]
+        )
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[str, tuple[int, int, np.dtype] | None]]:
+        """Where each leaf starts and stops among the words, and its dtype."""
+        places, start = [], 0
         for name, leaf in self.leaves.items():
-            count = _word_count(leaf)
-            leaves.append(
-                _scalar(arrays[WORDS], start, count, leaf.dtype) if count else arrays[name]
-            )
-            start += count
-        return jax.tree.unflatten(self._structure, leaves)
+            stop = start + _word_count(leaf)
+            places.append((name, (start, stop, leaf.dtype) if stop > start else None))
+            start = stop
+        return places
 
 
-def _scalar(words: Array, start: int, count: int, dtype: np.dtype) -> Array:
-    is_flag = dtype.kind == "b"
-    stored = np.uint32 if is_flag else dtype
-    value: Array
-    if isinstance(words, np.ndarray):
-        value = np.ascontiguousarray(words[..., start : start + count]).view(stored)[..., 0]
-    else:
-        part = jax.lax.slice(words, (start,), (start + count,))
-        value = jax.lax.bitcast_convert_type(part.reshape(()) if count == 1 else part, stored)
-    return value != 0 if is_flag else value
+def _scalar(words: Array, start: int, stop: int, dtype: np.dtype) -> Array:
+    part = jax.lax.slice(words, (start,), (stop,))
+    part = part.reshape(()) if stop == start + 1 else part
+    return part != 0 if dtype.kind == "b" else jax.lax.bitcast_convert_type(part, dtype)
+
+
+def _host_scalar(words: np.ndarray, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+    if stop > start + 1:
+        return np.ascontiguousarray(words[..., start:stop]).view(dtype)[..., 0]
+    return words[..., start] != 0 if dtype.kind == "b" else words[..., start].view(dtype)
 
 
 def _word_count(leaf: Array) -> int:

@@ -105,9 +105,10 @@ class Recipe:
         return self.packing.pack(Row(state, _skipped(feed, batch), ticks))
 
     def reset(self, arrays: Arrays, lifetime: bool) -> Arrays:
+        row = self.unpack(arrays)
         if lifetime or not self.metric.lifetime:
             return self.empty()
-        return self.packing.pack(self.unpack(arrays)._replace(nonfinite=Count.zero()))
+        return self.packing.pack(row._replace(nonfinite=Count.zero()))
 
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
         a, b = self.unpack(first), self.unpack(second)

@@ -4,6 +4,7 @@ Nothing here flattens a sharded array or stores a copy. Each pass is one variadi
 into which XLA fuses whatever made its operands; ahead of a plain `sum` it would store them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -56,9 +57,10 @@ def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any) -> Operands:
         return _widened(operands(jax.tree.map(jnp.squeeze, arrays)), narrow_flags=False)
     if leaves[0].size <= _FEW:
         return _anywhere(operands(arrays))
+    in_rows = functools.partial(_in_rows, devices=most_shards(arrays))
     return lax.platform_dependent(
         arrays,
-        cpu=lambda arrays: _on_cpu(operands(jax.tree.map(_in_rows, arrays))),
+        cpu=lambda arrays: _on_cpu(operands(jax.tree.map(in_rows, arrays))),
         default=lambda arrays: _anywhere(operands(arrays)),
     )
 
@@ -147,11 +149,10 @@ def _cpu_pass(operands: list[tuple[Array, Callable[..., Array]]]) -> list[Array]
     return [first + zero.astype(first.dtype), *others]
 
 
-def _in_rows(array: Array) -> Array:
+def _in_rows(array: Array, devices: int) -> Array:
     """The array with a short first axis, in a way that cuts through no device's shard."""
     if array.size <= _ONE_THREAD:
         return array
-    devices = most_shards(array)
     if devices == 1:
         return array.reshape(math.gcd(array.size, _CPU_ROWS), -1)
     length, *rest = (size for size in array.shape if size > 1)

@@ -79,6 +79,9 @@ class Readings:
     def on_host(self, into: HostResults) -> None:
         """Adds exact results, leaving out skip counts that are zero."""
         for names, result in self._columns(skip_zeros=True):
+            if type(result) is np.ndarray and result.ndim == 1:  # a plain number for each key
+                into.values.update(zip(names, result.tolist(), strict=True))
+                continue
             array = self._numbers(result, exact=True)
             rows = (
                 array.tolist() if array.ndim == 1 else np.moveaxis(array, len(self.batch_shape), 0)
@@ -111,7 +114,7 @@ class Readings:
             if isinstance(result, Series) and result.dropped is not None:
                 skipped.append((keys.DROPPED, names, result.dropped))
         for prefix, names, count in skipped:
-            if not skip_zeros or count.low.any() or count.high.any():
+            if not skip_zeros or np.count_nonzero(count.low) or np.count_nonzero(count.high):
                 yield [f"{prefix}/{name}" for name in names], count
 
     def _numbers(self, result: Any, exact: bool) -> Array:
@@ -130,13 +133,15 @@ class Readings:
         return series.compress(~np.isnan(series).all(axis=others), axis=axis)
 
 
+_RESULTS = (np.ndarray, jax.Array, Count, Total, Series, BinCounts, Image, Confusion)
+
+
 def _is_result(node: Any) -> bool:
-    return isinstance(
-        node, np.ndarray | jax.Array | Count | Total | Series | BinCounts | Image | Confusion
-    )
+    return isinstance(node, _RESULTS)
 
 
 def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:
     """Nests flat results in an order that does not depend on how they were stored."""
     order = sorted(values)
-    return keys.nest(values if order == list(values) else {key: values[key] for key in order})
+    ordered = values if order == list(values) else {key: values[key] for key in order}
+    return keys.nest(ordered) if "/" in "".join(order) else ordered

@@ -37,10 +37,17 @@ def read_now(metrics: Metrics) -> HostResults:
     for group in groups_of(processes.readable(metrics)):
         # For these, a round trip to the device would take longer than the arithmetic.
         (simple if group.recipe.protocol.on_host else others).append(group)
-    pending = read_copy(from_groups(others)) if others else []
-    with np.errstate(all="ignore"):
-        readings = [Readings(each.recipe.read(fetch(each.arrays)), each.layout) for each in simple]
-    return to_results(readings + fetch(pending))
+    pending = read_copy(from_groups(others)) if others else None
+    results = to_results([_read_on_host(group) for group in simple])
+    for readings in fetch(pending) if pending else ():
+        readings.on_host(results)
+    return results
+
+
+@np.errstate(all="ignore")
+def _read_on_host(group: Group) -> Readings:
+    arrays = {name: np.asarray(array) for name, array in group.arrays.items()}
+    return Readings(group.recipe.read(arrays), group.layout)
 
 
 def read_copy(metrics: Metrics, combined: tuple[int, ...] = ()) -> list[Readings]:
