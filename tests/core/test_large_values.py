@@ -1,0 +1,162 @@
+"""Large values are measured where they lie, as exactly as small ones."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmetrics as jm
+from jaxmetrics.core import reduction
+from tests import streams
+from tests.catalogue import quantiles, summary
+
+EDGES = np.linspace(-2, 2, 17)
+REDUCED = {
+    **{name: jm.From("x", getattr(jm, name)()) for name in ("Sum", "Mean", "Min", "Max", "Ema")},
+    "Summary": jm.From("x", jm.Summary()),
+    "Histogram": jm.From("x", jm.Histogram(EDGES)),
+    "Counter": jm.From("code", jm.Counter()),
+    "Categories": jm.From("code", jm.Categories(("a", "b"))),
+}
+SCATTERED = {"Quantiles": jm.From("x", jm.Quantiles()), "cell": jm.Heatmap((9, 9))}
+
+
+def largest_exchange(program):
+    lines = re.findall(r"= (.*?) (?:all-\w+|collective-permute)[\w-]*\(", program.as_text())
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(lines))
+    return max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cut"),
+    [(AxisType.Auto, P(None, "x", "y")), (AxisType.Explicit, P("y", None, "x"))],
+    ids=["auto", "explicit"],
+)
+def test_a_sharded_value_is_neither_gathered_nor_copied(kind, cut):
+    rng, shape = np.random.default_rng(0), (6, 402, 1002)
+    x = rng.normal(size=shape).astype(jnp.bfloat16)
+    x[rng.random(shape) < 0.01] = np.nan
+    cells, mask = rng.integers(9, size=(*shape, 2), dtype=np.int16), rng.random((6, 402, 1)) < 0.9
+    mesh = jax.make_mesh((2, 3), ("x", "y"), (kind, kind), devices=jax.devices()[:6])
+    given = jax.device_put(
+        {"x": x, "code": cells[..., 0] % 2, "cell": cells}, NamedSharding(mesh, cut)
+    )
+    shard, results = x.nbytes / 6, {}
+    for declared, names, share in ((REDUCED, ("x", "code"), 0.1), (SCATTERED, ("x", "cell"), 3)):
+        state = jax.device_put(jm.Metrics(declared), NamedSharding(mesh, P()))
+        values = jm.Masked({name: given[name] for name in names}, mask)
+        program = jax.jit(jm.Metrics.update).lower(state, values).compile()
+        assert largest_exchange(program) < 20_000  # a sketch's bins; a shard has 402,804 values
+        stored = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+        per_key = share * shard * (len(declared) if declared is SCATTERED else 1)
+        assert program.memory_analysis().temp_size_in_bytes < per_key + stored
+        results |= jm.summarize(program(state, values))
+
+    wanted = np.broadcast_to(mask, shape)
+    valid, codes = x[wanted & np.isfinite(x)].astype(np.float64), cells[wanted]
+    assert results["Summary"] == pytest.approx(jax.tree.map(float, summary(valid)), rel=1e-6)
+    found = [results[name] for name in ("Sum", "Mean", "Ema", "Min", "Max")]
+    assert found == pytest.approx(
+        [valid.sum(), *[valid.mean()] * 2, valid.min(), valid.max()], 1e-6
+    )
+    assert results["Histogram"][1:-1].tolist() == np.histogram(valid, EDGES)[0].tolist()
+    assert results["Histogram"][[0, -1]].tolist() == [np.sum(valid < -2), np.sum(valid > 2)]
+    assert results["Quantiles"] == pytest.approx(quantiles(valid), rel=0.01)
+    assert results["Counter"] == np.sum(codes[:, 0] % 2)
+    assert results["Categories"]["b"] == pytest.approx(np.mean(codes[:, 0] % 2))
+    assert results["cell"].ravel().tolist() == np.bincount(codes @ [9, 1]).tolist()
+    assert results["_nonfinite"]["Quantiles"] == wanted.sum() - valid.size
+
+
+def hard_values(size):
+    """Constants, whose rounding errors all lean one way, and spikes that swallow what follows."""
+    spiked = np.full(size, 2.0**-24, np.float32)
+    spiked[::1000] = 1
+    return [spiked, *(np.full(size, x, np.float32) for x in (0.1, 0.7, 1 + 2**-17, -3e30))]
+
+
+@pytest.mark.parametrize("size", [65, 200_003])
+def test_sums_keep_the_promise_in_any_layout_and_on_any_processor(size):
+    columns = np.stack(hard_values(size), axis=1)
+    exact = columns.astype(np.float64).sum(axis=0)
+    found = jm.summarize(jm.Metrics().log("x", columns, jm.Sum(shape=(5,))))["x"]
+    np.testing.assert_allclose(found, exact, 1e-9)
+    # What accelerators run, and a CPU only for a few values.
+    signed = np.full(size, -(2**31), np.int32)
+    operands = reduction.Operands(list(columns.T), [signed, signed < 0], [-columns[:, 0]])
+    found = jax.jit(reduction._anywhere)(operands)
+    np.testing.assert_allclose([total.exact() for total in found.floats], exact, 1e-9)
+    assert list(map(int, found.integers)) == [-(2**31) * size, size]
+    assert found.maxima == [-(2.0**-24)]
+
+
+def test_keys_of_many_shapes_with_weights_far_from_zero():
+    rng = np.random.default_rng(0)
+    shapes = {"a": (), "b": (300,), "c": (70, 301), "d": (70, 301)}
+    ticks = [
+        {
+            k: jm.Weighted(np.float32(1e4 + rng.normal(size=s)), np.float32(rng.random(s)))
+            for k, s in shapes.items()
+        }
+        for _ in range(3)
+    ]
+    metrics, update = jm.Metrics(dict.fromkeys(shapes, jm.Summary())), jax.jit(jm.Metrics.update)
+    for tick in ticks:
+        metrics = update(metrics, tick)
+    for key, found in jm.summarize(metrics).items():
+        x, w = (
+            np.ravel([vars(t[key])[f] for t in ticks]).astype("f8") for f in ("value", "weight")
+        )
+        mean = np.average(x, weights=w)
+        expected = [mean, np.average((x - mean) ** 2, weights=w), x.size]
+        assert [found["mean"], found["var"], found["count"]] == pytest.approx(expected, rel=2e-6)
+
+
+def test_more_than_four_billion_observations_at_once():
+    def measure(row):
+        value = jnp.broadcast_to(row, (2**16 + 1, 2**16))  # never stored
+        return jm.Metrics().log("n", value > 0, jm.Counter()).log("mean", value)
+
+    row = jnp.full(2**16, 0.5, jnp.bfloat16)
+    assert jm.summarize(jax.jit(measure)(row)) == {"n": 2**32 + 2**16, "mean": 0.5}
+
+
+def test_a_gradient_of_billions_compiles_for_every_metric_but_the_flat_ones():
+    value = jax.ShapeDtypeStruct((48, 4096, 2 * 14336), jnp.bfloat16)
+    declared = {name: (REDUCED | SCATTERED)[name] for name in ("Summary", "Histogram", "Quantiles")}
+    jax.jit(jm.Metrics.update).lower(jm.Metrics(declared), {"x": value})
+    with pytest.raises(ValueError, match=r"'x' got 2\^31 observations.*Feed it in parts"):
+        jax.eval_shape(jm.Metrics.update, jm.Metrics({"x": jm.Window(3)}), {"x": value})
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_value_sharded_along_the_metrics_shape_compiles_once(kind, compiles):
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
+    state = jax.device_put(jm.Metrics({"x": jm.Mean(shape=(4,))}), NamedSharding(mesh, P()))
+    x = jax.device_put(np.arange(12, dtype="f4").reshape(3, 4), NamedSharding(mesh, P(None, "x")))
+    step = jax.jit(lambda state, x: state.update({"x": x}))
+    compiles.clear()
+    state = step(step(step(state, x), x), x)
+    assert len(compiles) == 1
+    assert jm.summarize(state)["x"].tolist() == [4, 5, 6, 7]
+
+
+def test_everything_lowers_for_accelerators():
+    def everything(values, common, large, episodes):
+        metrics = jm.Metrics(streams.DECLARED | REDUCED | SCATTERED)
+        metrics = metrics.declare({"by": jm.By("code", jm.From("x", jm.Mean()), 100)})
+        metrics = streams.extend(metrics, values, common).update(large)
+        _, finished = episodes.rollout(large["x"], large["code"])
+        return metrics.split(2).combine().compute(), metrics.reset(), finished
+
+    large = {"x": ((20, 1000), "f4"), "code": ((20, 1000), "i4"), "cell": ((20, 1000, 2), "i4")}
+    large = {name: jax.ShapeDtypeStruct(*each) for name, each in large.items()}
+    episodes = jm.Episodes(1000, autoreset="next_step", gamma=0.9, limit=3)
+    traced = jax.jit(everything).trace(*streams.stream(0), large, episodes)
+    for platform in ("cuda", "tpu"):
+        assert "f64" not in traced.lower(lowering_platforms=(platform,)).as_text()
