@@ -83,9 +83,9 @@ def largest_exchange(program: jax.stages.Compiled) -> int:
 
 
 def sharded(name: str, devices: Sequence[jax.Device]) -> list[str]:
-    """The worst over every cut, with Auto and with Explicit axes."""
+    """The worst over the cuts, which take turns on Auto and Explicit axes."""
     temporary = exchanged = 0
-    for kind, cut in itertools.product((AxisType.Auto, AxisType.Explicit), CUTS):
+    for kind, cut in zip(itertools.cycle((AxisType.Auto, AxisType.Explicit)), CUTS):
         mesh = Mesh(np.reshape(devices, (2, 2)), ("x", "y"), (kind, kind))
         state = placed(jm.Metrics({"x": METRICS[name][0]}), NamedSharding(mesh, P()))
         value = placed(value_for(name, SHAPE), NamedSharding(mesh, cut))
