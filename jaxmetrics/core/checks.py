@@ -38,7 +38,7 @@ def checked_feed(entry: Entry, inputs: Sequence[Input], over_time: bool) -> Feed
         given, form = _given(recipe, numbers, over_time)
     _check_shape(entry, inputs[0].key, form.shape, over_time)
 
-    masks, skipped, seen = [], [], set()
+    masks, skipped, seen = [], [], set[int]()
     for each, source, masking in zip(inputs, numbers, maskings, strict=True):
         full = source.shape if masking == "elements" else form.shape
         fit = functools.partial(_fitted, each.key, form.shape, full, metric.shape, over_time)

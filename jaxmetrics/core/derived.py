@@ -11,6 +11,7 @@ from flax import struct
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import vmap_over
 from jaxmetrics.core.exact import Array
+from jaxmetrics.core.keys import Key, as_key
 
 
 @final
@@ -32,20 +33,18 @@ class Derived:
     function: Callable[..., Any]
     keys: tuple[str, ...]
 
-    def __init__(self, function: Callable[..., Any], *keys: keys.Key) -> None:
+    def __init__(self, function: Callable[..., Any], *keys: Key) -> None:
         if not callable(function) or not keys:
             raise TypeError(
                 f"Derived got {(function, *keys)!r:.80}. Pass a function and the keys that it "
                 "takes, as in Derived(jnp.exp, 'loss')."
             )
-        vars(self).update(function=function, keys=tuple(map(_as_key, keys)))
+        vars(self).update(function=function, keys=tuple(map(as_key, keys)))
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", repr(self.function))
         return f"Derived({name}, {', '.join(map(repr, self.keys))})"
 
-
-_as_key = keys.as_key
 
 Formulas = tuple[tuple[str, Derived], ...]  # by key, in order, with the full names of their inputs
 

@@ -79,8 +79,11 @@ class _TwoWords:
 
     __array_priority__ = 200  # above JAX's and NumPy's arrays, whose operators then defer to these
 
-    __jax_array__ = _on_rounded(jnp.asarray)
-    __float__, __neg__, __abs__ = map(_on_rounded, (float, operator.neg, abs))
+    def rounded(self) -> Array:
+        raise NotImplementedError
+
+    __jax_array__, __float__ = _on_rounded(jnp.asarray), _on_rounded(float)
+    __neg__, __abs__ = _on_rounded(operator.neg), _on_rounded(abs)
     __mul__ = __rmul__ = _on_rounded(operator.mul)
     __radd__, __sub__ = map(_on_rounded, (operator.add, operator.sub))
     __truediv__, __pow__ = map(_on_rounded, (operator.truediv, operator.pow))

@@ -96,14 +96,14 @@ class Group:
         for key, row in self.layout.rows.items():
             if key in feeds:
                 feed = feeds[key]
-                stacks = feed.size <= _MOST_STACKED or self.recipe.protocol.flat
-                alike[feed.signature if stacks else key].append((row, feed))
+                can_stack = feed.size <= _MOST_STACKED or self.recipe.protocol.flat
+                alike[feed.signature if can_stack else key].append((row, feed))
         stacks = []
         for members in alike.values():
             if padded:  # to a power of two, so that a growing run traces only a few sizes
                 members += members[-1:] * (2 ** (len(members) - 1).bit_length() - len(members))
-            targets, stackable = zip(*members, strict=True)
-            stacks.append((np.array(targets, np.int32), stackable))
+            numbers, stackable = zip(*members, strict=True)
+            stacks.append((np.array(numbers, np.int32), stackable))
         recipe, arrays = self.recipe, self.reshaped(()).arrays
         if len(stacks) > 1 and recipe.measures:  # so that the merge is compiled only once
             targets = np.concatenate([index for index, _ in stacks])

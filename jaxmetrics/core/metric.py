@@ -88,7 +88,7 @@ class Metric(abc.ABC):
         return jax.lax.scan(step, carry, apart_from_integers(batch))[0]
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and settings_of(self) == settings_of(other)  # type: ignore[arg-type]
+        return type(self) is type(other) and settings_of(self) == settings_of(other)
 
     def __hash__(self) -> int:
         return hash((type(self), frozenset(settings_of(self).items())))

@@ -51,7 +51,7 @@ class Packing:
         self.template = template
         self.leaves = named_leaves(template)
         self._owner = owner
-        self._structure = jax.tree.structure(template)
+        self._structure: Any = jax.tree.structure(template)
         if not all(leaf.size for leaf in self.leaves.values()):
             raise ValueError(f"The state of {owner} has a zero-size array. Remove it from init().")
 
@@ -61,7 +61,7 @@ class Packing:
 
     def pack(self, state: Any) -> Arrays:
         state = jax.tree.map(jnp.asarray, state)
-        same_tree = jax.tree.structure(state) == self._structure
+        same_tree = self._structure == jax.tree.structure(state)
         if not (same_tree and describe(state) == describe(self.template)):
             raise TypeError(
                 f"The methods of {self._owner} must return a state with the structure, shapes and "

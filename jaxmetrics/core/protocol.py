@@ -13,6 +13,8 @@ from jaxmetrics.core.values import as_floats
 Transform = Callable[[Array], Array]
 Masking = Literal["observations", "elements", "sources"]
 
+_INHERITED = {"inherited": True}  # marks a field that checkpoints leave to the inner metric
+
 
 def _overrides(kind: type, *names: str) -> bool:
     return any(name in vars(kind) for name in names)
@@ -105,10 +107,6 @@ def _forwarded(name: str) -> Any:
     return property(lambda self: getattr(self.inner, name))
 
 
-def _inherited(default: Any) -> Any:
-    return dataclasses.field(default=default, init=False, metadata={"inherited": True})
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Wrapper(InputMetric):
     """Forwards everything to the field `metric`, which a subclass declares.
@@ -122,8 +120,8 @@ class Wrapper(InputMetric):
     {'x': 4.0}
     """
 
-    shape: tuple[int, ...] = _inherited(())
-    lifetime: bool = _inherited(False)
+    shape: tuple[int, ...] = dataclasses.field(default=(), init=False, metadata=_INHERITED)
+    lifetime: bool = dataclasses.field(default=False, init=False, metadata=_INHERITED)
 
     sources = _forwarded("sources")
     transform = _forwarded("transform")

@@ -160,7 +160,7 @@ class Heatmap(_Binned):
     def compute(self, state: Count) -> Image:
         return Image(jax.tree.map(lambda words: words.reshape(self.grid), state))
 
-    def prepare(self, cells: Array) -> tuple[Array, Array]:  # type: ignore[override]
+    def prepare(self, cells: Array) -> tuple[Array, Array]:
         require_integers(cells, " after scaling positions to cells")
         if cells.shape[-1:] != (len(self.grid),):
             raise ValueError(
@@ -203,7 +203,7 @@ class Categories(_Binned):
         shares = divide(counts, exact_sum(counts).rounded())
         return dict(zip(self.names, shares, strict=True))
 
-    def prepare(self, codes: Array) -> Array:  # type: ignore[override]
+    def prepare(self, codes: Array) -> Array:
         """Floats, which are what a plain metric that forwards to this one has to give."""
         require_integers(codes)
         index, outside = flat_index([codes], [len(self.names)])

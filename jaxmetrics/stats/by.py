@@ -64,7 +64,7 @@ class By(Wrapper):
         each = (masking,) * (len(self.sources) - 1) if isinstance(masking, str) else masking
         return *each, "observations"
 
-    flat = property(lambda self: self.inner.flat)  # type: ignore[assignment]
+    flat = property(lambda self: self.inner.flat)
 
     def canonical(self) -> "By":
         return By("group", self.inner.canonical(), self.groups)

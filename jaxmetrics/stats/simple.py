@@ -60,7 +60,7 @@ class Counter(Unordered):
     flat = False
     on_host = True
 
-    def prepare(self, numbers: Array) -> Array | Count:  # type: ignore[override]
+    def prepare(self, numbers: Array) -> Array | Count:
         require_integers(numbers, ", or declare Sum(lifetime=True)")
         if numbers.dtype.itemsize < 8 or namespace(numbers) is not np:
             return numbers

@@ -50,7 +50,7 @@ def check_metric(
             values = tuple(_widened(stream.values[name]) for name in trial.sources)
             weights = [stream.weights] if weighted else []
             expected = reference(values if len(values) > 1 else values[0], stream.valid, *weights)
-            result = trial.results(trial.fed(trial.empty, stream))[KEY]
+            result = trial.results(trial.updated(trial.empty, stream))[KEY]
             trial.assert_same({KEY: result}, {KEY: expected})
 
     for law in (
@@ -81,7 +81,7 @@ def _stable(trial: Trial) -> None:
     """State keeps its types through every operation, so that a step compiles once."""
     used = trial.used()
     for state in (used.reset(), used.merge(used), used.split(PARTS).combine()):
-        trial.fed(state, trial.stream())
+        trial.updated(state, trial.stream())
     np.testing.assert_equal(trial.traces, 1, "The update was traced again.")
 
 
@@ -91,7 +91,7 @@ def _masks(trial: Trial) -> None:
     padded = stream._replace(valid=columns == np.arange(WIDTH))
     alone = padded.at((np.arange(TICKS)[:, None], columns))
     for ticks in (*(slice(tick, tick + 1) for tick in range(TICKS)), slice(None)):
-        trial.assert_same(*(trial.fed(trial.empty, each.at(ticks)) for each in (padded, alone)))
+        trial.assert_same(*(trial.updated(trial.empty, each.at(ticks)) for each in (padded, alone)))
 
 
 def _extend(trial: Trial) -> None:
@@ -99,7 +99,7 @@ def _extend(trial: Trial) -> None:
     later = trial.used()
     for state in (trial.empty, trial.used()):
         stream = trial.stream()
-        at_once, by_tick = trial.extend(state, stream), trial.fed(state, stream)
+        at_once, by_tick = trial.extend(state, stream), trial.updated(state, stream)
         trial.assert_same(at_once, by_tick)
         trial.assert_same(at_once.merge(later), by_tick.merge(later))
 
@@ -109,7 +109,7 @@ def _identity(trial: Trial) -> None:
     used, stream = trial.used(), trial.stream()
     for state in (used.merge(trial.empty), trial.empty.merge(used), used.split(PARTS).combine()):
         trial.assert_same(state, used)
-        trial.assert_same(trial.fed(state, stream), trial.fed(used, stream))
+        trial.assert_same(trial.updated(state, stream), trial.updated(used, stream))
     trial.assert_same(trial.empty.merge(trial.empty), trial.empty)
     trial.assert_same(used.reset(lifetime=True), trial.empty)
 
@@ -127,14 +127,14 @@ def _parts(trial: Trial) -> None:
     for state in (trial.empty, trial.used()):
         stream = trial.stream()
         parts = feed_parts(state.split(PARTS), trial.cut(stream, PARTS))
-        trial.assert_same(parts.combine(), trial.fed(state, stream))
+        trial.assert_same(parts.combine(), trial.updated(state, stream))
 
 
 def _devices(trial: Trial) -> None:
     """pmap and shard_map give the results of one device."""
     devices = jax.local_devices()[:2]
     state, stream = trial.used(), trial.stream()
-    expected = trial.fed(state, stream)
+    expected = trial.updated(state, stream)
     parts = state.split(len(devices)), trial.cut(stream, len(devices))
     trial.assert_same(jax.device_get(jax.pmap(extend, devices=devices)(*parts)).combine(), expected)
 

@@ -62,14 +62,14 @@ class Trial:
         weights = self.rng.integers(1, 17, (TICKS, WIDTH)) / 4 if self._weighted else None
         return Stream(values, valid.reshape(TICKS, WIDTH), weights)
 
-    def fed(self, state: Metrics, stream: Stream) -> Metrics:
+    def updated(self, state: Metrics, stream: Stream) -> Metrics:
         for tick in range(len(stream.valid)):
             state = self.update(state, stream.at(tick))
         return state
 
     def used(self) -> Metrics:
         """A state that has had a random number of ticks."""
-        return self.fed(self.empty, self.stream().at(slice(self.rng.integers(2, TICKS))))
+        return self.updated(self.empty, self.stream().at(slice(self.rng.integers(2, TICKS))))
 
     def cut(self, stream: Stream, parts: int) -> Stream:
         """What each device sees, on a new leading axis."""
