@@ -12,7 +12,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-SECTIONS = ["many_keys", "rollouts", "host_logger", "training", "latency", "scaling", "accuracy"]
+SECTIONS = [
+    *["many_keys", "large_values", "programs", "language_model_step", "groups", "task_metrics"],
+    *["taps", "rollouts", "host_logger", "training", "many_records", "latency", "scaling"],
+    *["accuracy", "reading", "comparing", "intervals", "plotting"],
+]
 PACKAGES = ["jax", "flax", "clu", "google-metrax", "ray", "gymnax"]
 
 

@@ -44,16 +44,16 @@ def calling(means: Means, x: jax.Array) -> timing.Run:
     return fastest(timing.looping(step, means.init(), x) for step in steps)
 
 
-def reading(means: Means, x: jax.Array) -> Callable[[], float]:
+def reading(means: Means, x: jax.Array, in_a_row: int) -> Callable[[], float]:
     """JAX caches an array's host copy, so each reading needs a state that was never read."""
     step, state = jax.jit(step_of(means)), means.init()
 
-    def timed(read: Callable[[Any], Any]) -> float:
-        states = jax.block_until_ready([step(state, x) for _ in range(5)])
+    def seconds(read: Callable[[Any], Any]) -> float:
+        states = jax.block_until_ready([step(state, x) for _ in range(in_a_row)])
         return timing.seconds(lambda: [read(each) for each in states] and None) / len(states)
 
     return min(
-        (functools.partial(timed, read) for read in means.readers),
+        (functools.partial(seconds, read) for read in means.readers),
         key=lambda measure: min(measure() for _ in range(3)),
     )
 
@@ -82,12 +82,11 @@ def main() -> None:
     x = jnp.linspace(1, 2, 200)
     libraries = {name: make(names(200)) for name, make in LIBRARIES.items()}
     calls = timing.take_turns({name: calling(means, x) for name, means in libraries.items()})
-    readers = {name: reading(means, x) for name, means in libraries.items()}
-    reads = np.array([[measure() for measure in readers.values()] for _ in range(21)]).T
-    rows = [
-        row("call, 200 keys", calls),
-        row("read, 200 keys", dict(zip(readers, reads, strict=True))),
-    ]
+    rows = [row("call, 200 keys", calls)]
+    for work, in_a_row in {"five reads in a row": 5, "one read between other work": 1}.items():
+        readers = {name: reading(means, x, in_a_row) for name, means in libraries.items()}
+        reads = np.array([[measure() for measure in readers.values()] for _ in range(21)]).T
+        rows.append(row(f"{work}, 200 keys", dict(zip(readers, reads, strict=True))))
     for keys in (200, 10):
         scans = {name: scanning(make(names(keys)), keys) for name, make in LIBRARIES.items()}
         rows.append(row(f"step in scan, {keys} keys", timing.take_turns(scans), SCAN_STEPS))
