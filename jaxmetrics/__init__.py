@@ -22,6 +22,7 @@ from jaxmetrics.stats.quantiles import Quantiles
 from jaxmetrics.stats.ratio import Ratio
 from jaxmetrics.stats.simple import Counter, Max, Min, Sum
 from jaxmetrics.stats.summary import Summary
+from jaxmetrics.stats.tasks import Accuracy, Auc, Calibration, Classification, Regression
 from jaxmetrics.stats.window import Window
 from jaxmetrics.stats.wrappers import From, Replicated
 
@@ -62,9 +63,13 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "Accuracy",
+    "Auc",
     "Batch",
     "By",
+    "Calibration",
     "Categories",
+    "Classification",
     "Counter",
     "Derived",
     "Ema",
@@ -84,6 +89,7 @@ __all__ = [
     "Quantiles",
     "Ratio",
     "Record",
+    "Regression",
     "Replicated",
     "Reporter",
     "Sum",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.batch import Batch, Term
 from jaxmetrics.core.exact import Array, Count, Total, divide, select
 from jaxmetrics.core.mean import Quotient, itself
 from jaxmetrics.core.metric import Metric
@@ -37,18 +37,20 @@ def checked_ddof(metric: Metric, ddof: Any) -> int:
     return int(ddof)
 
 
-def centred(batch: Batch, sums: Quotient, lowest: Array, highest: Array) -> tuple[Total, Total]:
-    """The batch's mean in two words, and Σ w (x - mean)²."""
+def centred(
+    batch: Batch, sums: Quotient, lowest: Array, highest: Array, term: Term = itself
+) -> tuple[Total, Total]:
+    """The mean in two words, and Σ w (x - mean)², where x is `term` of the batch's values."""
     weight = jnp.where(sums.weight.high > 0, sums.weight.high, 1)
     # Clipping makes the rough mean exact for a constant, and finite if the sum overflowed.
     rough = jnp.clip(jnp.nan_to_num(sums.total.high / weight), lowest, highest)
     rough = jnp.where(lowest <= highest, rough, 0)
     if batch.valid.size <= _MANY:
-        offset = batch.reduce(sums=[lambda x: x - rough]).sums[0].high / weight
+        offset = batch.reduce(sums=[lambda x: term(x) - rough]).sums[0].high / weight
     else:  # the rounding of each weight's product averages out, which saves that pass
         offset = jnp.clip(_remainder(sums, rough) / weight, lowest - rough, highest - rough)
         offset = jnp.where(jnp.isfinite(offset), offset, 0)
-    squares = batch.reduce(sums=[lambda x: (x - rough - offset) ** 2]).sums[0]
+    squares = batch.reduce(sums=[lambda x: (term(x) - rough - offset) ** 2]).sums[0]
     return Total.of(rough) + Total.of(offset), squares
 
 
@@ -61,6 +63,33 @@ def _remainder(sums: Quotient, mean: Array) -> Array:
     )
     left = sums.total.high - a * b - a * (sums.weight.high - b) - (mean - a) * b
     return left - (mean - a) * (sums.weight.high - b) + (sums.total.low - mean * sums.weight.low)
+
+
+class Pooling(NamedTuple):
+    """How the moments of two samples with these total weights join."""
+
+    weight_a: Array
+    weight_b: Array
+    weight: Array
+
+    @staticmethod
+    def gap(a: Total, b: Total) -> Array:
+        """The second mean less the first."""
+        return (b.high - a.high) + (b.low - a.low)
+
+    def centre(self, a: Total, b: Total) -> Total:
+        """The mean of both."""
+        # Moving from the heavier side keeps the step, and so its rounding error, small.
+        from_b = self.weight_a < self.weight_b
+        share = jnp.where(from_b, -self.weight_a, self.weight_b) / self.weight
+        return select(from_b, b, a) + self._if_both(share * self.gap(a, b))
+
+    def between(self, gap_x: Array, gap_y: Array) -> Total:
+        """What the gaps between their means add to Σ w (x - mean x) (y - mean y)."""
+        return self._if_both(self.weight_a * (self.weight_b / self.weight) * gap_x * gap_y)
+
+    def _if_both(self, term: Array) -> Total:
+        return Total.of(jnp.where((self.weight_a > 0) & (self.weight_b > 0), term, 0))
 
 
 @final
@@ -105,22 +134,14 @@ class Summary(Unordered):
 
     def merge(self, a: _Moments, b: _Moments) -> _Moments:
         sums = a.sums.plus(b.sums)
-        weight_a, weight_b = a.sums.weight.high, b.sums.weight.high
-        both = (weight_a > 0) & (weight_b > 0)
-        gap = (b.centre.high - a.centre.high) + (b.centre.low - a.centre.low)
-        share = weight_b / sums.weight.high
-        # Moving from the heavier side keeps the step, and so its rounding error, small.
-        step = jnp.where(weight_a < weight_b, -weight_a / sums.weight.high, share) * gap
-        centre = select(weight_a < weight_b, b.centre, a.centre) + Total.of(
-            jnp.where(both, step, 0)
-        )
-        between = Total.of(jnp.where(both, weight_a * share * gap * gap, 0))
+        pooling = Pooling(a.sums.weight.high, b.sums.weight.high, sums.weight.high)
+        gap = pooling.gap(a.centre, b.centre)
         return _Moments(
             a.count + b.count,
             a.nonzero + b.nonzero,
             sums,
-            centre,
-            a.squares + b.squares + between,
+            pooling.centre(a.centre, b.centre),
+            a.squares + b.squares + pooling.between(gap, gap),
             Min().merge(a.lowest, b.lowest),
             Max().merge(a.highest, b.highest),
         )

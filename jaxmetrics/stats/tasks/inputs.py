@@ -58,6 +58,15 @@ def checked_threshold(metric: Metric, threshold: Any) -> float | None:
     return float(threshold)
 
 
+def checked_from_logits(metric: Metric, from_logits: Any) -> bool:
+    if not isinstance(from_logits, bool | np.bool_):
+        raise ValueError(
+            f"{type(metric).__name__} got from_logits={from_logits!r}. Pass True for logits, or "
+            "False for probabilities."
+        )
+    return bool(from_logits)
+
+
 def nan_unless(usable: Array, values: Any = 0.0) -> Array:
     """Floats that make the other observations count as non-finite."""
     return jnp.where(usable, jnp.asarray(values).astype(float_dtype()), np.nan)
@@ -72,6 +81,11 @@ def class_index(codes: Array, classes: int) -> tuple[Array, Array]:
         codes = xp.where(is_whole, codes, 0).astype(np.int32)
     index, outside = flat_index([codes], [classes])
     return index, is_whole & (outside == 0)
+
+
+def is_score(scores: Array, from_logits: bool) -> Array:
+    """Whether each float is a logit, which may be -inf, or else a probability."""
+    return scores < np.inf if from_logits else (scores >= 0) & (scores <= 1)
 
 
 def has_class_axis(outputs: Array, labels: Array) -> bool:
@@ -105,7 +119,7 @@ def predicted_class(
     """The class that each prediction shaped like the labels stands for, and whether it has one."""
     if threshold is not None:
         scores = as_floats(predictions)
-        return (scores > threshold).astype(np.int32), scores < np.inf
+        return (scores > threshold).astype(np.int32), is_score(scores, from_logits=True)
     if jnp.issubdtype(predictions.dtype, jnp.floating):
         raise TypeError(
             f"it got {predictions.dtype} predictions shaped like the labels, {predictions.shape}. "

@@ -34,6 +34,19 @@ def rank_of(scores: Array, labels: Array) -> tuple[Array, Array]:
     return ahead, (highest < infinity) & (lowest >= -infinity) & (best > -infinity)
 
 
+def top_class(scores: Array) -> tuple[Array, Array]:
+    """The class that comes first, and whether its row is usable, by the rules of `rank_of`."""
+    bits, infinity = _bits(scores)
+    classes = lax.broadcasted_iota(np.int32, bits.shape, bits.ndim - 1)
+    # Where any score is positive the best has the highest bits, and otherwise the lowest.
+    highest, least = _over_classes((bits, lax.max), (bits, lax.min))
+    best, order = _order(jnp.where(highest >= 0, highest, least)), _order(bits)
+    first, lowest = _over_classes(
+        (jnp.where(order == best[..., None], classes, bits.shape[-1]), lax.min), (order, lax.min)
+    )
+    return first, (best < infinity) & (lowest >= -infinity) & (best > -infinity)
+
+
 def _bits(scores: Array) -> tuple[Array, Array]:
     """The scores and +inf, as signed integers."""
     if scores.dtype not in (jnp.bfloat16, np.float16):

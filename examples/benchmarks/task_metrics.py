@@ -1,0 +1,113 @@
+"""One update of each task metric, beside the metrax metrics that give the same scores."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import metrax
+import numpy as np
+import timing
+
+import jaxmetrics as jm
+
+UPDATES = {256: 100, 65_536: 1}  # in one call, so that dispatch does not hide a small batch's cost
+CLASSES = 10
+
+
+class Contest(NamedTuple):
+    metric: jm.Metric
+    rivals: Sequence[Any]
+    outputs: str
+    truth: str
+    convert: Callable[[jax.Array], jax.Array] = lambda outputs: outputs  # to what metrax takes
+
+
+class _IoU:
+    """metrax's mean IoU, over all classes."""
+
+    @staticmethod
+    def from_model_output(predictions: jax.Array, labels: jax.Array) -> Any:
+        images = predictions[None, None], labels[None, None]
+        return metrax.IoU.from_model_output(*images, CLASSES, jnp.arange(CLASSES))
+
+
+def argmax(logits: jax.Array) -> jax.Array:
+    return logits.argmax(-1)
+
+
+CONTESTS = {
+    "Accuracy of classes": Contest(jm.Accuracy("x", "y"), [metrax.Accuracy], "guess", "class"),
+    "Accuracy of logits": Contest(
+        jm.Accuracy("x", "y"), [metrax.Accuracy], "logits", "class", argmax
+    ),
+    "Classification, 2 classes": Contest(
+        jm.Classification("x", "y", 2, threshold=0.5),
+        [metrax.Precision, metrax.Recall],
+        "probability",
+        "binary",
+    ),
+    f"Classification, {CLASSES} classes": Contest(
+        jm.Classification("x", "y", CLASSES), [metrax.Accuracy, _IoU], "logits", "class", argmax
+    ),
+    "Auc": Contest(
+        jm.Auc("x", "y", from_logits=False), [metrax.AUCROC, metrax.AUCPR], "probability", "binary"
+    ),
+    "Calibration": Contest(
+        jm.Calibration("x", "y", from_logits=False), [], "probability", "binary"
+    ),
+    "Regression": Contest(
+        jm.Regression("x", "y"),
+        [metrax.MSE, metrax.RMSE, metrax.MAE, metrax.RSQUARED],
+        "probability",
+        "target",
+    ),
+}
+
+
+def batches(shape: tuple[int, int]) -> dict[str, jax.Array]:
+    rng = np.random.default_rng(0)
+    arrays = {
+        "logits": rng.normal(size=(*shape, CLASSES)),
+        "guess": rng.integers(CLASSES, size=shape),
+        "class": rng.integers(CLASSES, size=shape),
+        "probability": rng.random(shape),
+        "binary": rng.integers(2, size=shape),
+        "target": rng.normal(size=shape),
+    }
+    return jax.tree.map(jnp.asarray, arrays)
+
+
+def updating(update: Callable[..., Any], state: Any, *data: jax.Array) -> timing.Run:
+    def over_batches(state: Any, *data: jax.Array) -> Any:
+        return jax.lax.scan(lambda state, batch: (update(state, *batch), None), state, data)[0]
+
+    return timing.looping(jax.jit(over_batches, donate_argnums=0), state, *data)
+
+
+def compare(contest: Contest, data: dict[str, jax.Array]) -> list[str]:
+    outputs, truth = data[contest.outputs], data[contest.truth]
+
+    def measured(x: jax.Array, y: jax.Array) -> list[Any]:
+        return [rival.from_model_output(contest.convert(x), y) for rival in contest.rivals]
+
+    def theirs(states: list[Any], x: jax.Array, y: jax.Array) -> list[Any]:
+        return [state.merge(new) for state, new in zip(states, measured(x, y), strict=True)]
+
+    def ours(metrics: jm.Metrics, x: jax.Array, y: jax.Array) -> jm.Metrics:
+        return metrics.update({"x": x, "y": y})
+
+    runs = {"ours": updating(ours, jm.Metrics({"score": contest.metric}), outputs, truth)}
+    if contest.rivals:  # `empty()` has other types than an update gives, so it is no scan carry
+        runs["theirs"] = updating(theirs, jax.jit(measured)(outputs[0], truth[0]), outputs, truth)
+    times = timing.take_turns(runs, rounds=9)
+    cells = [timing.duration([each / len(truth) for each in times[name]]) for name in runs]
+    return [*cells, f"{timing.ratio(*times.values()):.2f}"] if contest.rivals else [*cells, "", ""]
+
+
+def main() -> None:
+    rows = []
+    for size, updates in UPDATES.items():
+        data = batches((updates, size))
+        rows += [[name, f"{size:,}", *compare(each, data)] for name, each in CONTESTS.items()]
+    timing.show("Task metrics", ["Update", "Batch", "jaxmetrics", "metrax", "Ratio"], rows)

@@ -1,0 +1,113 @@
+"""Areas under the ROC and precision-recall curves, from fixed bins of the logit.
+
+Bins come from the scores' bits, with no logarithm, whose rounding could put a higher score in a
+lower bin. So only pairs that share a bin can be misjudged, which is what `roc_error` counts.
+"""
+
+import dataclasses
+from typing import Any, final
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Array, Total, divide
+from jaxmetrics.core.values import as_floats
+from jaxmetrics.stats.tasks import inputs
+from jaxmetrics.stats.tasks.table import TableMetric
+
+# A logit's size has 128 bins for each doubling, except from 2 to 32. The scores of rare classes
+# crowd there, so bins stay as narrow as they are below 2. Stored states depend on all of this.
+_SMALLEST, _EVEN_FROM, _EVEN_TO, _LARGEST = 2.0**-19, 2.0, 32.0, 2.0**12
+_PER_UNIT = 64
+_EACH_SIDE = 20 * 128 + 30 * _PER_UNIT + 7 * 128
+_ROUNDING = 1e-6  # of the sums in `compute`
+
+
+def _bits(x: Array) -> Array:
+    return x.astype(np.float32).view(np.int32)
+
+
+def _like_logit(probabilities: Array) -> Array:
+    """Close to the logit in base 2, since a float's bits are close to its logarithm."""
+    nearer_end = jnp.abs(jnp.minimum(probabilities, 1 - probabilities))
+    size = (_bits(np.float32(0.5)) - _bits(nearer_end)).astype(np.float32) * 2.0**-23
+    return jnp.where(probabilities < 0.5, -size, size)
+
+
+def _bin(logits: Array) -> Array:
+    size = jnp.abs(logits)
+
+    def by_doubling(low: float, high: float) -> Array:
+        return (_bits(jnp.clip(size, low, high)) - _bits(np.float32(low))) >> 16
+
+    even = ((jnp.clip(size, _EVEN_FROM, _EVEN_TO) - _EVEN_FROM) * _PER_UNIT).astype(np.int32)
+    steps = by_doubling(_SMALLEST, _EVEN_FROM) + even + by_doubling(_EVEN_TO, _LARGEST)
+    return _EACH_SIDE + jnp.where(logits < 0, -steps, steps)
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Auc(TableMetric):
+    """A dict of `roc`, `average_precision` and `roc_error`, for binary labels, in 168 KiB.
+
+    `roc` is the area under the ROC curve, and NaN unless both classes occur. Scores that share a
+    bin count as tied, and the exact area is always within `roc_error` of it. Logits are told apart
+    if they differ by 0.8% of their size, or by 1/64 from 2 to 32, for sizes from 2e-6 to 4,096.
+    `average_precision` is NaN with no positive label. For multi-label scores, set `shape`.
+
+    An example counts as non-finite if its label is not 0 or 1, its logit is NaN or +inf, or its
+    probability is outside [0, 1].
+
+    >>> metrics = jm.Metrics({"auc": jm.Auc("logit", "label", from_logits=True)})
+    >>> values = {"logit": jnp.array([-2.0, 0.5, 0.1, 3.0]), "label": jnp.array([0, 0, 1, 1])}
+    >>> jm.summarize(metrics.update(values))["auc"]["roc"]
+    0.75
+
+    Attributes:
+        scores: The name of a value, relative to the dict in which this is declared: the scores of
+            class 1, shaped like the labels.
+        labels: The name of the true classes: bools, integers or whole floats.
+        from_logits: True for logits or other margins, and False for probabilities.
+    """
+
+    scores: keys.Key
+    labels: keys.Key
+    from_logits: bool = dataclasses.field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(from_logits=inputs.checked_from_logits(self, self.from_logits))
+
+    @property
+    def _table_shape(self) -> tuple[int, int]:
+        return 2, 2 * _EACH_SIDE + 1
+
+    def prepare(self, scores: Array, labels: Array) -> Any:  # type: ignore[override]
+        if scores.shape != labels.shape:
+            raise ValueError(
+                f"it takes one score for each label, but got the shapes {scores.shape} and "
+                f"{labels.shape}. Of two logits, pass logits[..., 1] - logits[..., 0]. For each "
+                "class against the rest, pass one-hot labels and declare shape=(classes,)."
+            )
+        scores = jnp.asarray(as_floats(scores))
+        labels, is_known = inputs.class_index(labels, 2)
+        bins = _bin(scores if self.from_logits else _like_logit(scores))
+        return self._cells(labels, bins, is_known & inputs.is_score(scores, self.from_logits))
+
+    def compute(self, state: Total) -> dict[str, Array]:
+        weights = self._table(state).rounded()[:, ::-1]  # from the highest score down
+        down_to = jnp.cumsum(weights, axis=1)
+        negatives, positives = divide(weights, down_to[:, -1:])
+        recall = divide(down_to[1], down_to[1, -1])
+        precision = jnp.where(weights[1] > 0, down_to[1] / down_to.sum(axis=0), 0)
+
+        def mean(values: Array, shares: Array) -> Array:
+            # The shares' own sum is the divisor, so that rounding cannot take a mean past 1.
+            return jnp.sum(values * shares) / jnp.sum(shares)
+
+        return {
+            "roc": mean(recall - positives / 2, negatives),
+            "average_precision": mean(precision, positives),
+            "roc_error": mean(positives / 2, negatives) + _ROUNDING,
+        }

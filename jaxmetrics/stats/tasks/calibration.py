@@ -1,0 +1,111 @@
+"""How well a model's confidence matches how often it is right."""
+
+import dataclasses
+from typing import NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array, Total, divide
+from jaxmetrics.core.mean import Quotient
+from jaxmetrics.core.values import as_floats
+from jaxmetrics.stats.tasks import inputs
+from jaxmetrics.stats.tasks.ranking import top_class
+
+
+class _Forecasts(NamedTuple):
+    confidence: Array
+    came_true: Array
+    squared_error: Array  # NaN for an example that is not usable
+
+    def excess(self) -> Array:
+        return jnp.where(self.came_true, self.confidence - 1, self.confidence)
+
+
+class _Errors(NamedTuple):
+    excess: Total  # Σ w (confidence - outcome), in each bin
+    brier: Quotient
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Calibration(inputs.TaskMetric):
+    """A dict of `ece`, the expected calibration error, and `brier`, the Brier score.
+
+    `ece` is the gap between the mean confidence and the share that came true, averaged over equal
+    bins of confidence by their weight. A bin includes its upper edge. The confidence is that of the
+    top class, or of class 1 for binary scores. `brier` is the squared error summed over the
+    classes, and halved if there are two, as in scikit-learn.
+
+    Ties, non-finite scores, masks and weights are as in `Accuracy`. A probability outside [0, 1]
+    counts as non-finite too.
+
+    >>> metrics = jm.Metrics({"fit": jm.Calibration("p", "label", from_logits=False)})
+    >>> jm.summarize(metrics.update({"p": jnp.full(2, 0.75), "label": jnp.array([0, 1])}))
+    {'fit': {'brier': 0.3125, 'ece': 0.25}}
+
+    Attributes:
+        scores: The name of a value, relative to the dict in which this is declared: the scores of
+            class 1 shaped like the labels, or scores with one more, last axis of classes.
+        labels: The name of the true classes, from 0: bools, integers or whole floats.
+        from_logits: True for logits, and False for probabilities.
+        bins: How many bins part the range from 0 to 1.
+    """
+
+    scores: keys.Key
+    labels: keys.Key
+    from_logits: bool = dataclasses.field(kw_only=True)
+    bins: int = dataclasses.field(default=15, kw_only=True)
+
+    flat = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(
+            from_logits=inputs.checked_from_logits(self, self.from_logits),
+            bins=inputs.checked_count(self, "bins", self.bins),
+        )
+
+    def prepare(self, scores: Array, labels: Array) -> _Forecasts:  # type: ignore[override]
+        if inputs.has_class_axis(scores, labels):
+            return self._of_top_class(scores, labels)
+        scores = jnp.asarray(as_floats(scores))
+        labels, is_known = inputs.class_index(labels, 2)
+        confidence = jax.nn.sigmoid(scores) if self.from_logits else scores
+        error = jnp.where(labels == 1, 1 - confidence, confidence)
+        is_usable = is_known & inputs.is_score(scores, self.from_logits)
+        return _Forecasts(confidence, labels == 1, inputs.nan_unless(is_usable, error**2))
+
+    def _of_top_class(self, scores: Array, labels: Array) -> _Forecasts:
+        classes = scores.shape[-1]
+        labels, is_known = inputs.class_index(labels, classes)
+        predicted, is_usable = top_class(scores)
+        scores = jnp.asarray(as_floats(scores))
+        if self.from_logits:
+            scores = jax.nn.softmax(scores)
+        else:
+            is_usable &= inputs.is_score(scores, from_logits=False).all(axis=-1)
+        errors = scores - jax.nn.one_hot(labels, classes, dtype=scores.dtype)
+        squared = jnp.sum(errors**2, axis=-1) / (2 if classes == 2 else 1)
+        squared = inputs.nan_unless(is_known & is_usable, squared)
+        return _Forecasts(scores.max(axis=-1), predicted == labels, squared)
+
+    def init(self) -> _Errors:
+        return _Errors(Total.zero((self.bins,)), Quotient.zero())
+
+    def measure(self, batch: Batch) -> _Errors:
+        confidence = batch.values.confidence
+        bins = jnp.clip(jnp.ceil(confidence * self.bins).astype(np.int32) - 1, 0, self.bins - 1)
+        brier = Quotient.of(batch.reduce(sums=[lambda x: x.squared_error]))
+        (excess,) = batch.reduce(sums=[_Forecasts.excess], by=(bins, self.bins)).sums
+        return _Errors(excess, brier)
+
+    def merge(self, a: _Errors, b: _Errors) -> _Errors:
+        return _Errors(a.excess + b.excess, a.brier.plus(b.brier))
+
+    def compute(self, state: _Errors) -> dict[str, Array]:
+        gaps = jnp.abs(state.excess.rounded()).sum()
+        return {"ece": divide(gaps, state.brier.weight.rounded()), "brier": state.brier.value()}
