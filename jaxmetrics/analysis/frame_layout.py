@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxmetrics.analysis.loaded_run import Run, experiment_of, hashable, unseeded_apart
+from jaxmetrics.analysis.loaded_run import LoadedRun, experiment_of, hashable, unseeded_apart
 from jaxmetrics.analysis.logs import Curve, Log, is_step
 from jaxmetrics.writers.packages import require
 
@@ -28,7 +28,7 @@ def require_pandas() -> Any:
     return require("pandas", install="pandas", purpose="A frame of runs")
 
 
-def frame_of(runs: Sequence[Run]) -> "DataFrame":
+def frame_of(runs: Sequence[LoadedRun]) -> "DataFrame":
     """A row for each run and step."""
     pandas = require_pandas()
     sizes = [len(run.log.times[0]) for run in runs]
@@ -62,7 +62,7 @@ def frame_of(runs: Sequence[Run]) -> "DataFrame":
     return frame
 
 
-def runs_in_frame(frame: "DataFrame") -> list[Run]:
+def runs_in_frame(frame: "DataFrame") -> list[LoadedRun]:
     """The runs of a frame. One is known by its name and its config, so frames can be joined."""
     pandas = require_pandas()
     if missing := [name for name in ("run", "step") if name not in frame.columns]:
@@ -114,7 +114,7 @@ def runs_in_frame(frame: "DataFrame") -> list[Run]:
         log = Log((at, times[rows]), {key: c for key, c in curves.items() if c[0].size})
         own = frozenset(config) - job_entries
         experiment = experiment_of(str(name), own) or "runs"
-        runs.append(Run(str(name), experiment, config, own, log))
+        runs.append(LoadedRun(str(name), experiment, config, own, log))
     return unseeded_apart(runs)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxmetrics.analysis.frame_layout import CONFIG
-from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loaded_run import LoadedRun
 from jaxmetrics.core.keys import suggestion
 from jaxmetrics.core.record import SEED
 
@@ -16,7 +16,7 @@ RUN = "run"  # in `by`, the run's name without its seed and config
 Group = tuple[Any, ...]  # a value for each entry of `by`
 
 
-def entry_names(runs: Sequence[Run], names: str | Iterable[str]) -> list[str]:
+def entry_names(runs: Sequence[LoadedRun], names: str | Iterable[str]) -> list[str]:
     """The config entries that the user named, checked against those that the runs have."""
     known = {RUN}.union(*(run.config for run in runs))
     listed = [names] if isinstance(names, str) else list(names)
@@ -29,18 +29,20 @@ def entry_names(runs: Sequence[Run], names: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def value_of(run: Run, name: str) -> Any:
+def value_of(run: LoadedRun, name: str) -> Any:
     """A run's value for an entry of `by` or `task`, or None."""
     return run.config.get(name, run.experiment if name == RUN else None)
 
 
-def swept_entries(runs: Sequence[Run], task: str | None) -> list[str]:
+def swept_entries(runs: Sequence[LoadedRun], task: str | None) -> list[str]:
     """The entries of the runs' own configs that vary, apart from the seed and the task."""
     own = set().union(*(run.own_entries for run in runs)) - {SEED, task}
     return [name for name in sorted(own) if len(_values(runs, name)) > 1]
 
 
-def group_runs(runs: Sequence[Run], by: Sequence[str], task: str | None) -> dict[Group, list[Run]]:
+def group_runs(
+    runs: Sequence[LoadedRun], by: Sequence[str], task: str | None
+) -> dict[Group, list[LoadedRun]]:
     """The runs of each group. One with no entry of `by`, such as a baseline, goes by its name."""
     groups = collections.defaultdict(list)
     for run in runs:
@@ -54,7 +56,7 @@ def group_runs(runs: Sequence[Run], by: Sequence[str], task: str | None) -> dict
     return dict(groups)
 
 
-def by_task(runs: Sequence[Run], task: str | None) -> dict[Any, list[Run]]:
+def by_task(runs: Sequence[LoadedRun], task: str | None) -> dict[Any, list[LoadedRun]]:
     """The runs of each task, in order. With no `task`, they are all under None."""
     tasks = collections.defaultdict(list)
     for run in runs:
@@ -79,11 +81,11 @@ def label(group: Group, by: Sequence[str]) -> str:
     return ", ".join(parts) or f"no {', '.join(by)}"
 
 
-def _values(runs: Sequence[Run], name: str) -> list[Any]:
+def _values(runs: Sequence[LoadedRun], name: str) -> list[Any]:
     return list(dict.fromkeys(run.config.get(name) for run in runs))
 
 
-def _check_pooling(runs: Sequence[Run], group: str) -> None:
+def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
     names = sorted(set().union(*(run.config for run in runs)) - {SEED})
     differing = [name for name in names if len(_values(runs, name)) > 1]
     for name in differing:

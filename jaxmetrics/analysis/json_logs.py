@@ -131,7 +131,7 @@ def _our_results(
         if type(kinds := record.get("kinds")) is type(found[at]) is dict:
             found[at] = {k: v for k, v in found[at].items() if kinds.get(k, "array") == "array"}
         if not _are_plain([record], [found[at]]):
-            decoded = json_format.decode(lines[at], f"Line {numbers[at]} of {path}").entries
+            decoded = json_format.decode(lines[at], f"Line {numbers[at]} of {path}").results
             found[at] = {
                 name: value
                 for result in decoded

@@ -17,7 +17,7 @@ _SEED = re.compile(r"(?:\A|[/_,-])seed[_=-]?(-?[0-9]+)(?=/|\Z)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class LoadedRun:
     """One run, whose curves are sorted by step.
 
     Attributes:
@@ -59,7 +59,7 @@ def experiment_of(name: str, own_entries: Iterable[str]) -> str:
     return unquote(rest if name.startswith("/") else rest.removeprefix("/"))
 
 
-def unseeded_apart(runs: list[Run]) -> list[Run]:
+def unseeded_apart(runs: list[LoadedRun]) -> list[LoadedRun]:
     """Keeps a run with no seed, such as a log of the whole job, out of its namesakes' band."""
     seeded = {run.experiment for run in runs if SEED in run.own_entries}
     return [

@@ -12,7 +12,13 @@ import numpy as np
 
 from jaxmetrics.analysis.finding import Source, find_sources, nothing_found
 from jaxmetrics.analysis.frame_layout import runs_in_frame
-from jaxmetrics.analysis.loaded_run import Run, experiment_of, hashable, seed_in, unseeded_apart
+from jaxmetrics.analysis.loaded_run import (
+    LoadedRun,
+    experiment_of,
+    hashable,
+    seed_in,
+    unseeded_apart,
+)
 from jaxmetrics.analysis.logs import Log, in_order
 from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import SEED
@@ -25,15 +31,15 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str]
 Folders = Folder | Iterable[Folder] | Mapping[str, Folder | Iterable[Folder]]
-Runs = Union[Folders, "DataFrame", list[Run]]
+Runs = Union[Folders, "DataFrame", list[LoadedRun]]
 
 
-def load_runs(runs: Runs, *, step: str = "step") -> list[Run]:
+def load_runs(runs: Runs, *, step: str = "step") -> list[LoadedRun]:
     """The runs of folders or of a frame. Runs that were loaded before pass through."""
     given: Any = runs
     if hasattr(given, "columns"):
         loaded = runs_in_frame(given)
-    elif isinstance(given, list) and given and isinstance(given[0], Run):
+    elif isinstance(given, list) and given and isinstance(given[0], LoadedRun):
         return given
     else:
         loaded = _runs_in_folders(given, step)
@@ -42,7 +48,7 @@ def load_runs(runs: Runs, *, step: str = "step") -> list[Run]:
     return loaded
 
 
-def _runs_in_folders(folders: Any, step: str) -> list[Run]:
+def _runs_in_folders(folders: Any, step: str) -> list[LoadedRun]:
     if not isinstance(folders, Mapping):
         named = _named(folders)
         return [
@@ -74,7 +80,7 @@ def _short_name(root: Location) -> str:
     return re.sub(r"\.(csv|jsonl)\Z", "", root.name)
 
 
-def _runs_under(root: Location, prefix: str, label: str | None, step: str) -> list[Run]:
+def _runs_under(root: Location, prefix: str, label: str | None, step: str) -> list[LoadedRun]:
     """`prefix` goes before the runs' names, and a `label` takes its place in their experiments'."""
     runs, passed_over = [], []
     sources, root_name = find_sources(root), _short_name(root)
@@ -96,7 +102,7 @@ def _runs_under(root: Location, prefix: str, label: str | None, step: str) -> li
             experiment = experiment or (root_name if own_entries <= {SEED} else root.parent.name)
         else:
             experiment = join(label, experiment_of(source.name, own_entries))
-        runs.append(Run(name, experiment, config, own_entries, log))
+        runs.append(LoadedRun(name, experiment, config, own_entries, log))
     if not runs:
         raise passed_over[0] if passed_over else nothing_found(root)
     for each in passed_over:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmetrics.analysis import figures
 from jaxmetrics.analysis.bootstrap import across_seeds
-from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loaded_run import LoadedRun
 from jaxmetrics.analysis.logs import Curve, skipped_values
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class View:
         if self.log not in ("", "x", "y", "xy", "yx"):
             raise ValueError(f"log names the axes, as 'x', 'y' or 'xy', but got {self.log!r}.")
 
-    def curve(self, run: Run, key: str) -> Curve | None:
+    def curve(self, run: LoadedRun, key: str) -> Curve | None:
         """A run's points as they are drawn, sorted by x, or None if it has none."""
         if key not in run.log.curves:
             return run.log.copies.get(key) and self._smoothed(run.log.copies[key])
@@ -68,7 +68,7 @@ class View:
 
 
 def draw_panel(
-    axes: "Axes", key: str, groups: Mapping[str, Sequence[Run]], view: View
+    axes: "Axes", key: str, groups: Mapping[str, Sequence[LoadedRun]], view: View
 ) -> list[str]:
     """Draws a curve or a band for each group. Returns the notes that belong under the panel."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -131,7 +131,7 @@ def _marker(steps: np.ndarray, most: int) -> str:
     return "." if len(steps) <= most else ""
 
 
-def _notes(key: str, runs: Sequence[Run], curves: list[Curve], view: View) -> list[str]:
+def _notes(key: str, runs: Sequence[LoadedRun], curves: list[Curve], view: View) -> list[str]:
     notes = []
     having = sum(key in run.log.curves or key in run.log.copies for run in runs)
     if 0 < having < len(runs):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxmetrics.analysis import figures, groups
-from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loaded_run import LoadedRun
 from jaxmetrics.analysis.loading import Runs, load_runs
 from jaxmetrics.analysis.panels import View, draw_panel
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
@@ -98,8 +98,8 @@ def plot_runs(
 
 
 def _labelled(
-    runs: Sequence[Run], by: str | Iterable[str] | None, task: str | None
-) -> dict[str, list[Run]]:
+    runs: Sequence[LoadedRun], by: str | Iterable[str] | None, task: str | None
+) -> dict[str, list[LoadedRun]]:
     """The runs of each curve, by its label."""
     if by is not None:
         names = groups.entry_names(runs, by)
@@ -114,7 +114,7 @@ def _labelled(
         is_named = names[0] == groups.RUN and group[0] in given
         return given.index(group[0]) if is_named else 0, groups.order(group)
 
-    labelled: dict[str, list[Run]] = {}
+    labelled: dict[str, list[LoadedRun]] = {}
     for group in sorted(grouped, key=place):
         label = groups.label(group, names)
         labelled[repr(group) if label in labelled else label] = grouped[group]

@@ -78,7 +78,7 @@ def _points(text: bytes, log: Location) -> Iterator[tuple[str, int, Any]]:
             if json_format.is_blank(data) or json_format.is_torn(data):
                 continue
             line = json_format.decode(data, f"Line {number} of {log}", folder=log.parent)
-            for result in line.entries:
+            for result in line.results:
                 yield result.key, line.step, result.value
                 if result.edges:
                     yield join(_EDGES, result.key), line.step, np.array(result.edges)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmetrics.analysis import groups
-from jaxmetrics.analysis.loaded_run import Run
+from jaxmetrics.analysis.loaded_run import LoadedRun
 from jaxmetrics.analysis.loading import Runs, load_runs
 from jaxmetrics.analysis.logs import Curve, skipped_values
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
@@ -112,7 +112,7 @@ def matching(wanted: Any, values: Iterable[Any]) -> list[Any]:
     return equal or [value for value in values if spellings(value) & spellings(wanted)]
 
 
-def _runs_of(runs: Sequence[Run], key: str, by: Sequence[str]) -> tuple[list[Run], str]:
+def _runs_of(runs: Sequence[LoadedRun], key: str, by: Sequence[str]) -> tuple[list[LoadedRun], str]:
     """The runs that should have the key. One that died before its first value is among them."""
     known = set().union(*(run.log.curves for run in runs))
     if key not in known and key.removeprefix("results/") in known:
@@ -120,15 +120,15 @@ def _runs_of(runs: Sequence[Run], key: str, by: Sequence[str]) -> tuple[list[Run
     if key not in known and join(NONFINITE, key) not in known:
         raise KeyError(f"No run has a curve {key!r}. {suggestion(key, known)}")
 
-    def has_key(run: Run) -> bool:
+    def has_key(run: LoadedRun) -> bool:
         return key in run.log.curves or bool(skipped_values(run.log.curves, key)[0].size)
 
     having = [run for run in runs if has_key(run)]
     their_keys = set().union(*(run.log.curves for run in having))
     # A run named "train" beside one named "eval", with the same seed, is part of one training.
     covered = {frozenset(run.config.items()) for run in having if SEED in run.config}
-    kept: list[Run] = []
-    unrelated: list[Run] = []
+    kept: list[LoadedRun] = []
+    unrelated: list[LoadedRun] = []
     for run in runs:
         if has_key(run) or groups.RUN in by:
             kept.append(run)
@@ -164,7 +164,7 @@ def _score_range(normalize: Normalize, task: Any) -> tuple[float, float]:
     return low, high
 
 
-def _score(run: Run, key: str, start: float, end: int, low: float, high: float) -> Scored:
+def _score(run: LoadedRun, key: str, start: float, end: int, low: float, high: float) -> Scored:
     steps, values = run.log.curves.get(key, (np.empty(0, int), np.empty(0)))
     steps, values = steps[steps <= end], (values[steps <= end] - low) / (high - low)
     skipped = skipped_values(run.log.curves, key)[0]

@@ -36,7 +36,7 @@ def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
     Returns:
         A nested dict of `Masked` values.
     """
-    ended = _entry(finished, "count", "Pass the second result of Episodes.step or rollout.").mask
+    ended = _masked(finished, "count", "Pass the second result of Episodes.step or rollout.").mask
     return keys.nest(
         {
             key: Masked(value, jnp.expand_dims(ended, tuple(range(ended.ndim, value.ndim))))
@@ -63,7 +63,7 @@ def short_episodes(finished: Mapping[str, Any], parameters: Any = None) -> dict[
     Returns:
         `Masked` values under `short_episodes/length` and `short_episodes/parameters/...`.
     """
-    short = _entry(finished, "short", "Pass min_length= to Episodes.").value
+    short = _masked(finished, "short", "Pass min_length= to Episodes.").value
     values = {"length": finished["length"].value}
     for key, value in _numbers(parameters, short.shape):
         for index in np.ndindex(value.shape[short.ndim :]):
@@ -159,7 +159,7 @@ def _check_one_platform(nested: set[str]) -> None:
         )
 
 
-def _entry(finished: Mapping[str, Any], key: str, remedy: str) -> Masked:
+def _masked(finished: Mapping[str, Any], key: str, remedy: str) -> Masked:
     if not isinstance(finished, Mapping) or not isinstance(finished.get(key), Masked):
         raise KeyError(f"The finished episodes have no {key!r}. {remedy}")
     return finished[key]

@@ -78,7 +78,7 @@ class Tracked:
             raise TypeError("Tracked wraps one environment. Leave out num_envs, and vmap it.")
         self.unwrapped = env
         self._key = keys.as_key(key)
-        self._options = {"autoreset": "same_step"} | options
+        self._options: dict[str, Any] = {"autoreset": "same_step"} | options
         self._keys_by_metric = collections.defaultdict(list)
         declared = Episodes(**self._options).metrics(over, overrides=overrides)
         for name, metric in keys.flatten(declared).items():

@@ -8,7 +8,7 @@ from jaxmetrics.core.record import RunId
 from jaxmetrics.reporting.request import RATE_SUFFIX, Request
 
 
-class Rates:
+class RateMeter:
     """Remembers each total and when it was ready. Nothing is stored, so a restart begins anew."""
 
     def __init__(self) -> None:

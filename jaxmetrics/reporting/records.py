@@ -13,7 +13,7 @@ from jaxmetrics.core.record import Record, run_id
 from jaxmetrics.core.results import HostResults, nest_sorted
 from jaxmetrics.host.results import to_results
 from jaxmetrics.reporting.lanes import Lane
-from jaxmetrics.reporting.rates import Rates
+from jaxmetrics.reporting.rates import RateMeter
 from jaxmetrics.reporting.request import Request
 
 
@@ -22,7 +22,7 @@ class RecordMaker:
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
-        self._rates = Rates()
+        self._rates = RateMeter()
 
     def along_axes(
         self,

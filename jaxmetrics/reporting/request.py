@@ -12,7 +12,9 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.layout import Entry
+from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.metrics import Metrics, entries_of, formulas_of, layouts_of
+from jaxmetrics.core.protocol import resolve
 from jaxmetrics.core.record import Kind, Run
 from jaxmetrics.stats.simple import Counter, Sum
 
@@ -138,9 +140,14 @@ def _entry(metrics: Metrics, key: keys.Key, argument: str) -> Entry:
     return entry
 
 
+def _stored(entry: Entry) -> Metric:
+    """The metric inside any wrappers that only route or replicate it."""
+    return resolve(entry.metric).canonical()
+
+
 def _clock(metrics: Metrics, key: keys.Key, argument: str) -> str:
     entry = _entry(metrics, key, argument)
-    stored = entry.recipe.metric
+    stored = _stored(entry)
     if not (isinstance(stored, Counter) and stored.lifetime and stored.shape == ()):
         raise TypeError(
             f"{argument}= needs a scalar, lifetime Counter, but {entry.key!r} is "
@@ -151,7 +158,7 @@ def _clock(metrics: Metrics, key: keys.Key, argument: str) -> str:
 
 def _rated(metrics: Metrics, key: keys.Key) -> Entry:
     entry = _entry(metrics, key, "rates")
-    if not isinstance(entry.recipe.metric, Counter | Sum):
+    if not isinstance(_stored(entry), Counter | Sum):
         raise TypeError(
             f"rates= needs a total, but {entry.key!r} is {entry.metric!r}. Name a Counter or a Sum."
         )

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.taps import derivatives, guards, jaxprs  # noqa: F401  (derivatives adds its rules)
-from jaxmetrics.taps.interpreter import Log, run, trace
+from jaxmetrics.taps.interpreter import Collector, run, trace
 from jaxmetrics.taps.nnx_objects import made_pure
 
 Result = TypeVar("Result")
@@ -54,7 +54,7 @@ def collect(f: Callable[..., Result]) -> Callable[..., tuple[Result, Metrics]]:
         taps = list(jaxprs.taps_in(jaxpr))
         for tap in dict.fromkeys(equation.params["tap"] for equation in taps):
             metrics = tap.declare(metrics)  # a loop's carry cannot gain keys
-        results, log = run(jaxpr, [], Log(_varying_with(taps, metrics)))
+        results, log = run(jaxpr, [], Collector(_varying_with(taps, metrics)))
         return finish(rebuild(results)), log.metrics
 
     # Without `__wrapped__`, or jit would take the positions of named arguments from `f`.
@@ -65,8 +65,9 @@ def collect(f: Callable[..., Result]) -> Callable[..., tuple[Result, Metrics]]:
 
 def _varying_with(taps: Sequence[JaxprEqn], metrics: Metrics) -> Metrics:
     """Under `shard_map`, a loop's carry must already vary over the devices that its data will."""
-    tapped = [atom.aval.manual_axis_type.varying for each in taps for atom in each.invars]
-    axes = set().union(*tapped) & set(jax.sharding.get_abstract_mesh().manual_axes)
+    types: list[Any] = [atom.aval for each in taps for atom in each.invars]
+    axes = set().union(*(each.manual_axis_type.varying for each in types))
+    axes &= set(jax.sharding.get_abstract_mesh().manual_axes)
 
     def varying(array: jax.Array) -> jax.Array:
         missing = tuple(axes - varying_axes(array))

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxmetrics.taps import jaxprs
-from jaxmetrics.taps.interpreter import Log, Visitor, rule_for, run
+from jaxmetrics.taps.interpreter import Collector, Visitor, rule_for, run
 from jaxmetrics.taps.jaxprs import Jaxpr, Params
 
 Results = tuple[Sequence[Any], Visitor]
@@ -140,10 +140,10 @@ def _shard_map(equation: JaxprEqn, operands: Sequence[Any], visitor: Visitor) ->
     axes = jaxprs.manual_axes(params)
 
     def on_device(operands: Sequence[Any], visitor: Visitor) -> Results:
-        if not isinstance(visitor, Log):
+        if not isinstance(visitor, Collector):
             return run(params["jaxpr"], operands, visitor)[0], None
         parts, mine = visitor.metrics.split(jax.lax.axis_size(axes)), jax.lax.axis_index(axes)
-        part = Log(jax.tree.map(lambda array: array[mine], parts))
+        part = Collector(jax.tree.map(lambda array: array[mine], parts))
         results, part = run(params["jaxpr"], operands, part)
         return results, jax.tree.map(lambda array: array[None], part.metrics)
 
@@ -155,4 +155,4 @@ def _shard_map(equation: JaxprEqn, operands: Sequence[Any], visitor: Visitor) ->
         axis_names=set(axes),
         check_vma=params["check_vma"],
     )(list(operands), visitor)
-    return results, visitor if parts is None else Log(parts.combine())
+    return results, visitor if parts is None else Collector(parts.combine())

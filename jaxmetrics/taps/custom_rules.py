@@ -24,7 +24,7 @@ def register() -> None:
 
 
 def _wrap_rules(primitive: core.Primitive, primals_of: Callable[[Sequence], Sequence]) -> None:
-    bind = primitive.bind_with_trace
+    bind: Callable = primitive.bind_with_trace
 
     @primitive.def_bind_with_trace
     def bind_wrapped(current: Any, *rest: Any) -> Any:

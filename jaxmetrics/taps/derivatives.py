@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jaxmetrics.taps import jaxprs
 from jaxmetrics.taps.control_flow import Results
-from jaxmetrics.taps.interpreter import Log, Mute, Visitor, rule_for, run, visited
+from jaxmetrics.taps.interpreter import Collector, Mute, Visitor, rule_for, run, visited
 
 
 @rule_for("custom_jvp_call")
@@ -71,10 +71,10 @@ def _of_some(equation: JaxprEqn, operands: list, moving: list[int]) -> tuple[Cal
 
 
 def _for_rules(visitor: Visitor) -> Visitor:
-    return Mute() if isinstance(visitor, Log) else visitor
+    return Mute() if isinstance(visitor, Collector) else visitor
 
 
 def _after(equation: JaxprEqn, operands: list, visitor: Visitor) -> Visitor:
-    if not isinstance(visitor, Log):
+    if not isinstance(visitor, Collector):
         return visitor
     return _function(equation)(jax.lax.stop_gradient(operands), visitor)[1]

@@ -42,10 +42,13 @@ def require() -> None:
     _register()
     probe = Tap("", GUARDED_LOOP.apply)
 
+    def body(*_: Any) -> Any:
+        probe.bind([])
+
     def tapping() -> None:
-        jax.lax.scan(lambda *_: (probe.bind([]), None), None, length=2)
-        jax.lax.while_loop(lambda _: False, lambda _: probe.bind([]), None)
-        jax.lax.cond(True, lambda: probe.bind([]), lambda: None)
+        jax.lax.scan(lambda *_: (body(), None), None, length=2)
+        jax.lax.while_loop(lambda _: False, body, None)
+        jax.lax.cond(True, body, lambda: None)
 
     with jax.disable_jit(False):
         found = [each.params for each in jaxprs.taps_in(trace(tapping)[0])]
@@ -65,11 +68,9 @@ def _register() -> None:
     _guard_when_bound(scan_p, GUARDED_LOOP, _guarded_scan)
     _guard_when_bound(while_p, GUARDED_LOOP, _guarded_while)
     _guard_when_bound(cond_p, GUARDED_BRANCH, _guarded_cond)
-    for rules, ours in [
-        (ad.primitive_jvps, _while_jvp),
-        (partial_eval.partial_eval_jaxpr_custom_rules, _while_remat),
-    ]:
-        rules[while_p] = functools.partial(ours, rules[while_p])
+    jvps, remats = ad.primitive_jvps, partial_eval.partial_eval_jaxpr_custom_rules
+    jvps[while_p] = functools.partial(_while_jvp, jvps[while_p])
+    remats[while_p] = functools.partial(_while_remat, remats[while_p])
     axes_scan.pe = _Uncollected(axes_scan.pe)  # type: ignore[assignment]
 
 

@@ -15,15 +15,15 @@ from jaxmetrics.taps.primitive import Lanes, Tap, collecting, refuse, tap_p
 from jaxmetrics.taps.trees import take_traced
 
 
-class Log(NamedTuple):
+class Collector(NamedTuple):
     """Replaces each tap with its update of the state."""
 
     metrics: Metrics
 
-    def visit(self, operands: Sequence[Any], tap: Tap, guards: int, lanes: tuple) -> "Log":
+    def visit(self, operands: Sequence[Any], tap: Tap, guards: int, lanes: tuple) -> "Collector":
         masks = [guard for guard in operands[:guards] if jax.typeof(guard).ndim]
         values = [jnp.asarray(value) for value in operands[guards:]]
-        return Log(tap.apply(self.metrics, values, Lanes(lanes, masks)))
+        return Collector(tap.apply(self.metrics, values, Lanes(lanes, masks)))
 
 
 class Guard(NamedTuple):

@@ -66,7 +66,7 @@ def rehearse(function: linear_util.WrappedFun, operands: Sequence[Any]) -> None:
 
 def keys_in(equation: core.JaxprEqn) -> set[str]:
     """What an equation taps, even if its primitive hides its body's effects."""
-    parts = equation, *core.jaxprs_in_params(equation.params)
+    parts: list[Any] = [equation, *core.jaxprs_in_params(equation.params)]
     return tapped_keys(effect for part in parts for effect in part.effects)
 
 

@@ -27,7 +27,8 @@ def made_pure(f: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Callabl
 
     def call() -> tuple[Any, Any]:
         copies = nnx.merge(graph, state, copy=True)
-        args, kwargs = structure.unflatten([copies.get(at, x) for at, x in enumerate(leaves)])
+        given = [copies.get(at, x) for at, x in enumerate(leaves)]
+        args, kwargs = jax.tree.unflatten(structure, given)
         result = f(*args, **kwargs)
         before, after = (dict(nnx.to_flat_state(each)) for each in (state, nnx.state(copies)))
         changed = {path: x for path, x in after.items() if not _same(before.get(path), x)}

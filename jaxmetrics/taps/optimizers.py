@@ -115,7 +115,7 @@ def _tap_norms(parent: str, groups: dict[str, dict[str, list]], axis_name: Hasha
     tap(parent, results)
 
 
-def _sum_of_squares(leaves: list[jax.Array], axis_name: Hashable | None) -> jax.Array:
+def _sum_of_squares(leaves: list[jax.Array], axis_name: Hashable | None) -> Any:
     axes = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
     # Under shard_map JAX knows which arrays are mere copies, and those must count once.
     tracked = varying_axes([jax.lax.axis_index(axis) for axis in axes])

@@ -21,6 +21,6 @@ def take_traced(tree: Any) -> tuple[list[jax.Array], Callable[..., Any]]:
     def rebuild(arrays: Sequence[Any], change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
         new = {place: change(leaf) for place, leaf in others.items()}
         new |= zip(places, arrays, strict=True)
-        return structure.unflatten([new[place] for place in order])
+        return jax.tree.unflatten(structure, [new[place] for place in order])
 
     return list(traced.values()), rebuild

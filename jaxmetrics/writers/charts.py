@@ -39,7 +39,7 @@ def charts(result: Result) -> Iterator[tuple[str, Chart]]:
     elif kind == "histogram":
         for index in np.ndindex(value.shape[:-1]):
             if value[index].any():
-                yield indexed(key, index), _bins(value[index], edges)
+                yield indexed(key, index), _bars(value[index], edges)
     elif kind == "series":
         yield from _series(key, value)
     else:
@@ -56,10 +56,10 @@ def _series(key: str, items: np.ndarray | list[np.ndarray]) -> Iterator[tuple[st
         parts = {indexed(key, index): items[:, *index] for index in np.ndindex(items.shape[1:])}
     for name, part in parts.items():
         if not np.isnan(part).all():
-            yield name, draw(part) if part.ndim > 1 else _bins(*bin_values(np.atleast_1d(part)))
+            yield name, draw(part) if part.ndim > 1 else _bars(*bin_values(np.atleast_1d(part)))
 
 
-def _bins(counts: np.ndarray, edges: Sequence[float]) -> Bars:
+def _bars(counts: np.ndarray, edges: Sequence[float]) -> Bars:
     """Makes an under- or overflow that was used into a bin as wide as its neighbour."""
     below, above = (edges[1] - edges[0], edges[-1] - edges[-2]) if len(edges) > 1 else (1, 1)
     closed = np.array([edges[0] - below, *edges, edges[-1] + above])

@@ -29,7 +29,7 @@ _Skips = collections.Counter[tuple[str, str]]  # by the warning's name and the k
 
 
 @dataclasses.dataclass
-class _Run:
+class _Pending:
     """What has yet to be printed of a run."""
 
     name: str
@@ -79,7 +79,7 @@ class Console:
         self._file = file
         self._min_seconds = min_seconds
         self._table: LiveTable | None = None
-        self._runs: dict[RunId, _Run] = {}
+        self._runs: dict[RunId, _Pending] = {}
         self._all_skips = _Skips()
         self._firsts: dict[str, tuple[int, str]] = {}  # of non-finite values: step and run
 
@@ -88,7 +88,7 @@ class Console:
         if record.origin_step is not None:
             return
         if (known_as := run_id(record.run, record.run_config)) not in self._runs:
-            self._runs[known_as] = _Run(run_name(known_as))
+            self._runs[known_as] = _Pending(run_name(known_as))
         run, (cells, skips) = self._runs[known_as], self._split(record)
         self._all_skips += skips
         warned_keys = len(run.first_steps)
@@ -140,7 +140,7 @@ class Console:
             self._table = table if table.can_redraw else None
         return self._table
 
-    def _print(self, run: _Run) -> None:
+    def _print(self, run: _Pending) -> None:
         by_step = collections.defaultdict(list)
         for key, (text, step) in run.cells.items():
             by_step[step].append(f"{key}={text}")
@@ -157,7 +157,7 @@ class Console:
         file.write(text.encode(encoding, "backslashreplace").decode(encoding))
         file.flush()
 
-    def _line(self, run: _Run, step: int, text: str) -> str:
+    def _line(self, run: _Pending, step: int, text: str) -> str:
         share = "" if self._total is None else f" ({100 * step // self._total}%)"
         words = filter(None, [run.name, f"step {step:,}{share}", text])
         return console_text.printable("  ".join(words))

@@ -19,7 +19,7 @@ _CELL_MARGIN = 3
 _LINES_BESIDE_ROWS = 6  # heading, rule, note, bar, and room for the cursor
 
 
-class _Run(NamedTuple):
+class _Column(NamedTuple):
     first: tuple[int, float]  # step and time, from which the time left is judged
     furthest: tuple[int, float]
     cells: dict[str, tuple[str, int]]  # each key's newest text, and its step
@@ -30,7 +30,7 @@ class LiveTable:
 
     def __init__(self, file: TextIO, total: int | None) -> None:
         self._total = total
-        self._runs: dict[RunId, _Run] = {}
+        self._runs: dict[RunId, _Column] = {}
         self._newest: RunId = (None, ())
         self._alerts: dict[str, str] = {}
         self._is_final = False
@@ -53,7 +53,7 @@ class LiveTable:
         """Takes in a record's cells, and warnings that replace earlier ones of the same name."""
         now, name = (record.step, record.time), run_id(record.run, record.run_config)
         with self._lock:
-            run = self._runs.get(name) or _Run(now, now, {})
+            run = self._runs.get(name) or _Column(now, now, {})
             run.cells.update((key, (text, record.step)) for key, text in cells.items())
             self._runs[name] = run._replace(furthest=max(run.furthest, now))
             self._newest = name
@@ -115,7 +115,7 @@ class LiveTable:
         return [table, Text(f"No room for {note}.", style="dim")] if note else [table]
 
 
-def _cell(run: _Run, key: str, current: int) -> Text:
+def _cell(run: _Column, key: str, current: int) -> Text:
     if key not in run.cells:
         return Text("-", style="dim")
     text, step = run.cells[key]

@@ -14,7 +14,7 @@ from jaxmetrics.writers import resuming
 from jaxmetrics.writers.console_text import printable
 from jaxmetrics.writers.folder_writer import FolderWriter
 from jaxmetrics.writers.json_format import NewerFormatError, dumps, to_json
-from jaxmetrics.writers.log_files import Log, open_log
+from jaxmetrics.writers.log_files import LogFile, open_log
 from jaxmetrics.writers.results import Result, elements, results_of
 from jaxmetrics.writers.storage import Location
 
@@ -42,7 +42,7 @@ class Csv(FolderWriter):
         upload_seconds: For a URL, how long a record waits before its upload starts.
     """
 
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
         log = open_log(folder / FILE_NAME, self._upload_seconds)
         with resuming.closed_on_error(log):
             if log.size:
@@ -55,7 +55,7 @@ class Csv(FolderWriter):
                 resuming.reopen(log, _rows, resume_step, first)
         return log
 
-    def _append(self, log: Log, record: Record) -> None:
+    def _append(self, log: LogFile, record: Record) -> None:
         columns = _columns(log)  # from the file, to which another writer may have added some
         own = (record.step, record.time, record.origin_step, VERSION)
         cells: dict[str, object] = dict(zip(OWN_COLUMNS, own, strict=True))
@@ -67,7 +67,7 @@ class Csv(FolderWriter):
         log.append(_encode(cells.get(name) for name in columns + late))
 
 
-def _columns(log: Log) -> list[str]:
+def _columns(log: LogFile) -> list[str]:
     if not log.size:
         return []
     with log.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
@@ -114,7 +114,7 @@ def _encode(cells: Iterable[object]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _widened(log: Log, columns: list[str], late: list[str]) -> Iterator[bytes]:
+def _widened(log: LogFile, columns: list[str], late: list[str]) -> Iterator[bytes]:
     yield _encode(columns + late)
     if columns:
         with log.path.open("rb") as file:

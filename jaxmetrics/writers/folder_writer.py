@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxmetrics.core.record import Record, RunId, run_id
 from jaxmetrics.writers import configs
 from jaxmetrics.writers.folders import checked_folder, run_folder
-from jaxmetrics.writers.log_files import Log
+from jaxmetrics.writers.log_files import LogFile
 from jaxmetrics.writers.outages import patiently
 from jaxmetrics.writers.resuming import check_resume_step, training_step
 from jaxmetrics.writers.storage import Location
@@ -24,7 +24,7 @@ class _SharedLog:
 
     folder: Location
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    log: Log | None = None
+    log: LogFile | None = None
     resume_step: int | None = None
     # The first step since the log was resumed, and each key's latest.
     first_step: int | None = None
@@ -92,11 +92,11 @@ class FolderWriter(abc.ABC):
         self._tell_logs("close")
 
     @abc.abstractmethod
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
         """A run's log, with its records past `resume_step` superseded."""
 
     @abc.abstractmethod
-    def _append(self, log: Log, record: Record) -> None:
+    def _append(self, log: LogFile, record: Record) -> None:
         """Adds a record to its run's log."""
 
     def _start(self, run: RunId, first: Record) -> _SharedLog:

@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
     step: int
     origin_step: int | None
-    entries: list[Result]
+    results: list[Result]
 
 
 def dumps(value: Any) -> str:

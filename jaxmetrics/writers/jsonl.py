@@ -6,7 +6,7 @@ from typing import BinaryIO
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import json_format, resuming
 from jaxmetrics.writers.folder_writer import FolderWriter
-from jaxmetrics.writers.log_files import Log, open_log
+from jaxmetrics.writers.log_files import LogFile, open_log
 from jaxmetrics.writers.storage import Location
 
 
@@ -28,7 +28,7 @@ class Jsonl(FolderWriter):
         upload_seconds: For a URL, how long a record waits before its upload starts.
     """
 
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
         log = open_log(folder / json_format.FILE_NAME, self._upload_seconds)
         with resuming.closed_on_error(log):
             if log.size:
@@ -37,7 +37,7 @@ class Jsonl(FolderWriter):
                     log.append(b"\n")
         return log
 
-    def _append(self, log: Log, record: Record) -> None:
+    def _append(self, log: LogFile, record: Record) -> None:
         log.append(json_format.encode(record, log.attach))
 
 
@@ -62,7 +62,7 @@ def _lines(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
         )
 
 
-def _lacks_last_newline(log: Log) -> bool:
+def _lacks_last_newline(log: LogFile) -> bool:
     with log.path.open("rb") as file:
         file.seek(max(0, log.size - 1))
         return file.read() not in (b"", b"\n")

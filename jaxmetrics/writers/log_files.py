@@ -19,7 +19,7 @@ from jaxmetrics.writers.storage import Location, Url
 _RESEND_RATIO = 4
 
 
-class Log:
+class LogFile:
     """A file on the local disk.
 
     Attributes:
@@ -53,7 +53,7 @@ class Log:
         self.is_closed = True
 
 
-class RemoteLog(Log):
+class RemoteLogFile(LogFile):
     """A local copy of a file in a store, whose new bytes a timer uploads as parts.
 
     Args:
@@ -182,11 +182,11 @@ class RemoteLog(Log):
             self._sent, self._rewrites_sent = size, rewrites
 
 
-def open_log(file: Location, upload_seconds: float, *, joins: bool = True) -> Log:
+def open_log(file: Location, upload_seconds: float, *, joins: bool = True) -> LogFile:
     """The log at a location, ready to be appended to."""
     if isinstance(file, Url):
-        return patiently(file, lambda: RemoteLog(file, upload_seconds, joins=joins))
+        return patiently(file, lambda: RemoteLogFile(file, upload_seconds, joins=joins))
     file.parent.mkdir(parents=True, exist_ok=True)
     if joins and (later := parts.later_parts(file)):  # it was copied from a bucket
         parts.replace_log(file, parts.join_parts(file, later), later)
-    return Log(file)
+    return LogFile(file)

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.writers import storage
-from jaxmetrics.writers.log_files import Log
+from jaxmetrics.writers.log_files import LogFile
 from jaxmetrics.writers.outages import patiently
 from jaxmetrics.writers.storage import Location
 
@@ -75,7 +75,7 @@ def supersede(
     return furthest
 
 
-def reopen(log: Log, read: Reader, resume_step: int | None, first: Record | None) -> None:
+def reopen(log: LogFile, read: Reader, resume_step: int | None, first: Record | None) -> None:
     """Readies a text log that has rows. It warns if `first` is at a step that it has reached."""
 
     def pieces() -> Iterator[Piece]:
@@ -95,7 +95,7 @@ def reopen(log: Log, read: Reader, resume_step: int | None, first: Record | None
 
 
 @contextlib.contextmanager
-def closed_on_error(log: Log) -> Iterator[None]:
+def closed_on_error(log: LogFile) -> Iterator[None]:
     """Leaves no local copy behind of a log that cannot be continued."""
     try:
         yield

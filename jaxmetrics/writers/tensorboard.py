@@ -21,7 +21,7 @@ from jaxmetrics.writers.charts import Bars, Chart, charts
 from jaxmetrics.writers.configs import dashboard_config
 from jaxmetrics.writers.folder_writer import FolderWriter
 from jaxmetrics.writers.folders import digest, run_name
-from jaxmetrics.writers.log_files import Log, open_log
+from jaxmetrics.writers.log_files import LogFile, open_log
 from jaxmetrics.writers.outages import patiently
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.pictures import Picture
@@ -62,10 +62,10 @@ class TensorBoard(FolderWriter):
         self._pillow = _require("PIL.Image")
         super().__init__(folder, resume_step=resume_step, upload_seconds=upload_seconds)
         self._fps = checked_fps(fps)
-        self._last_steps = weakref.WeakKeyDictionary[Log, dict[str, int]]()
+        self._last_steps = weakref.WeakKeyDictionary[LogFile, dict[str, int]]()
         self._has_warned = False
 
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> Log:
+    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
         # TensorBoard's own restart event will not do. The default loader ignores it, and the
         # Python loaders purge by each event's step, which is wrong for curves on another scale.
         if resume_step is not None:
@@ -81,7 +81,7 @@ class TensorBoard(FolderWriter):
         log.append(self._framed(events))
         return log
 
-    def _append(self, log: Log, record: Record) -> None:
+    def _append(self, log: LogFile, record: Record) -> None:
         events = []
         if log not in self._last_steps and record.config:
             events.append(self._protos.Event(wall_time=record.time, summary=_hparams(record)))
@@ -168,8 +168,8 @@ def _image(shape: tuple[int, ...], data: bytes) -> dict[str, Any]:
     return {"image": image | {"encoded_image_string": data}}
 
 
-def _histogram(bins: Bars) -> dict[str, Any]:
-    counts, edges = bins
+def _histogram(bars: Bars) -> dict[str, Any]:
+    counts, edges = bars
     # TensorBoard drops empty outer bins, then stretches the rest to `min` and `max`.
     used = np.flatnonzero(counts)
     return {

@@ -137,8 +137,8 @@ class Wandb:
         if isinstance(chart, Video):
             return self._wandb.Video(io.BytesIO(chart.gif(self._fps)), format="gif")
         if isinstance(chart, Bars):
-            bins = _coarsened(chart, self._wandb.Histogram.MAX_LENGTH)
-            return self._wandb.Histogram(np_histogram=bins)
+            bars = _coarsened(chart, self._wandb.Histogram.MAX_LENGTH)
+            return self._wandb.Histogram(np_histogram=bars)
         return chart
 
 
@@ -161,10 +161,10 @@ def _name(key: str) -> str:
     return _STAR.sub(lambda match: f"%{ord(match[0]):02X}", printable(key))
 
 
-def _coarsened(bins: Bars, most: int) -> Bars:
+def _coarsened(bars: Bars, most: int) -> Bars:
     """Joins neighbouring bins until there are at most `most`."""
-    starts = np.arange(0, len(bins.counts), math.ceil(len(bins.counts) / most))
-    return Bars(np.add.reduceat(bins.counts, starts), np.append(bins.edges[starts], bins.edges[-1]))
+    starts = np.arange(0, len(bars.counts), math.ceil(len(bars.counts) / most))
+    return Bars(np.add.reduceat(bars.counts, starts), np.append(bars.edges[starts], bars.edges[-1]))
 
 
 def _require(module: str) -> Any:

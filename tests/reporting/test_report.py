@@ -58,8 +58,8 @@ def test_records_say_how_to_show_each_result(reporter, written):
         "values": jm.Window(4, reduce=None),
         "vector": jm.Mean(shape=(2,)),
     }
-    fed = {"bins": jnp.array([1, jnp.nan, 3, jnp.inf]), "grid": jnp.array([0, 1]), "values": 2.0}
-    reporter.report(jm.Metrics(declared).update(fed), 0, prefix="train/")
+    given = {"bins": jnp.array([1, jnp.nan, 3, jnp.inf]), "grid": jnp.array([0, 1]), "values": 2.0}
+    reporter.report(jm.Metrics(declared).update(given), 0, prefix="train/")
     (record,) = written()
     assert record.kinds == {
         "_nonfinite/train/bins": "scalar",
@@ -133,8 +133,8 @@ def test_a_sharded_state_is_read_whole_and_keeps_its_sharding(reporter, written,
 
 
 def test_against_repeats_the_values_on_other_counters(reporter, written, metrics):
-    fed = metrics.update({"loss": jnp.array([2, jnp.nan]), "steps": 100, "games": 3})
-    reporter.report(fed, "steps", against=["games"], prefix="train")
+    updated = metrics.update({"loss": jnp.array([2, jnp.nan]), "steps": 100, "games": 3})
+    reporter.report(updated, "steps", against=["games"], prefix="train")
     main, other = written()
     assert (main.step, main.origin_step, other.step, other.origin_step) == (100, None, 3, 100)
     assert other.results == {"vs_games": {"train": {"games": 3, "loss": 2.0, "steps": 100}}}
