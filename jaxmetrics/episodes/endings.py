@@ -10,8 +10,10 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array, float_dtype, namespace
 from jaxmetrics.core.values import Masked, Weighted, as_flags, as_numbers
+from jaxmetrics.episodes.stepping import OfOneEnvironment
 
 SHORT_EPISODES = "short_episodes"
+DIGIT_BITS, DIGITS = 22, 3  # of a 64-bit integer, in pieces that float32 holds exactly
 
 _NO_DONE = "NoDone"
 _OUTCOMES = ("WIN", "PARTIAL_WIN", "DRAW", "PARTIAL_LOSS", "LOSE")
@@ -45,7 +47,9 @@ def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
     )
 
 
-def short_episodes(finished: Mapping[str, Any], parameters: Any = None) -> dict[str, Any]:
+def short_episodes(
+    finished: Mapping[str, Any], parameters: Any = None, *, exact: bool = False
+) -> dict[str, Any]:
     """The length and parameters of each episode under `min_length`, for `warn_short_episodes`.
 
     Log the result as a `Window(n, reduce=None, lifetime=False)`, which keeps the newest `n`.
@@ -59,15 +63,24 @@ def short_episodes(finished: Mapping[str, Any], parameters: Any = None) -> dict[
     Args:
         finished: What `Episodes.step` or `Episodes.rollout` returned.
         parameters: A tree as for `at_end`. Each element of a vector gets a key of its own.
+        exact: Keeps what it takes to replay an episode: its environment's index on its device, and
+            every digit of integer parameters such as seeds, which a window would round to 7.
 
     Returns:
-        `Masked` values under `short_episodes/length` and `short_episodes/parameters/...`.
+        `Masked` values under `short_episodes/length` and `short_episodes/parameters/...`. With
+        `exact`, also under `short_episodes/env` and `short_episodes/digits/...`.
     """
     short = _masked(finished, "short", "Pass min_length= to Episodes.").value
     values = {"length": finished["length"].value}
     for key, value in _numbers(parameters, short.shape):
         for index in np.ndindex(value.shape[short.ndim :]):
-            values[keys.join("parameters", key, *map(str, index))] = value[..., *index]
+            name = keys.join(key, *map(str, index))
+            values[f"parameters/{name}"] = value[..., *index]
+            if exact and value.dtype.kind in "iu" and value.dtype.itemsize >= 4:
+                for place, digit in enumerate(_digits(value[..., *index])):
+                    values[f"digits/{name}/{place}"] = digit
+    if exact and not isinstance(finished["short"], OfOneEnvironment):
+        values["env"] = np.broadcast_to(np.arange(short.shape[-1]), short.shape)
     return {SHORT_EPISODES: keys.nest({key: Masked(x, short) for key, x in values.items()})}
 
 
@@ -146,6 +159,14 @@ def outcomes(
         name: jnp.where(known, match.any(axis=0).astype(float_dtype()), jnp.nan)
         for name, match in matches.items()
     }
+
+
+def _digits(integers: Array) -> Iterator[Array]:
+    """The lowest first. The last one carries the sign."""
+    for _ in range(DIGITS - 1):
+        yield integers & (2**DIGIT_BITS - 1)
+        integers = integers >> DIGIT_BITS
+    yield integers
 
 
 def _check_one_platform(nested: set[str]) -> None:

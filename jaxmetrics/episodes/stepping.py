@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import compiled, varying_like
@@ -38,6 +39,11 @@ class Progress(NamedTuple):
     carried_weight: Total | None  # gamma * d * w of the last step, for the mean discounted return
     awaiting_dummy: Array | None
     finished: Array | None
+
+
+@struct.dataclass
+class OfOneEnvironment(Masked):
+    """Flags with no environment axis, which their shape alone cannot tell in a rollout."""
 
 
 class _Totals(NamedTuple):
@@ -78,14 +84,14 @@ def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple
     # An accelerator launches kernels for each turn of a loop, but fuses steps within a turn.
     on_cpu, elsewhere = (functools.partial(jax.lax.scan, advance, unroll=n) for n in (1, _UNROLL))
     progress, totals = jax.lax.platform_dependent(carry, inputs, cpu=on_cpu, default=elsewhere)
-    return progress, _finished(settings, totals, steps)
+    return progress, _finished(settings, totals, steps, progress.length.ndim)
 
 
 @compiled(0)
 def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
     progress, given = sharded_alike(progress, jax.lax.stop_gradient(given), progress.length.ndim, 0)
     progress, totals = _advance(settings, progress, given, *_flags(given))
-    return progress, _finished(settings, totals, given)
+    return progress, _finished(settings, totals, given, progress.length.ndim)
 
 
 def _flags(given: Step) -> tuple[Array, Array]:
@@ -129,7 +135,9 @@ def _advance(
     return Progress(length, running, carried, awaiting, count), totals
 
 
-def _finished(settings: EpisodeSettings, totals: _Totals, given: Step) -> dict[str, Any]:
+def _finished(
+    settings: EpisodeSettings, totals: _Totals, given: Step, env_axes: int
+) -> dict[str, Any]:
     """What users get. It needs no loop over time, so a rollout makes it once, after its scan."""
     live, ended, length, results = totals
     finished = {key: Masked(x, known & _like(ended, x)) for key, (x, known) in results.items()}
@@ -162,7 +170,8 @@ def _finished(settings: EpisodeSettings, totals: _Totals, given: Step) -> dict[s
     scalar_reward = [field.shape for field in settings.rewards] == [()]
     finished["nonfinite_rewards"] = Masked(skipped > 0 if scalar_reward else skipped, live)
     if settings.min_length is not None:
-        finished["short"] = Masked(ended & (length < settings.min_length), ended)
+        wrapper = Masked if env_axes else OfOneEnvironment
+        finished["short"] = wrapper(ended & (length < settings.min_length), ended)
     return keys.nest(finished)
 
 

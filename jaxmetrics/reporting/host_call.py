@@ -17,7 +17,7 @@ class Message(NamedTuple):
 
     readings: list[Readings]
     when: Array
-    step: Array | None
+    steps: dict[str, Array]
     run: Array | None
     config: dict[str, Array]
     device: Array | None  # if each device holds runs of its own

@@ -1,7 +1,7 @@
 """Makes a record of each run's results at each step."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxmetrics.core.results import HostResults, nest_sorted
 from jaxmetrics.host.results import to_results
 from jaxmetrics.reporting.lanes import Lane
 from jaxmetrics.reporting.rates import RateMeter
-from jaxmetrics.reporting.request import Request
+from jaxmetrics.reporting.request import OWN_STEP, Request
 
 
 class RecordMaker:
@@ -29,11 +29,11 @@ class RecordMaker:
         readings: Any,
         shape: tuple[int, ...],
         request: Request,
-        steps: Array,
+        steps: Mapping[str, Array],
         lanes: Sequence[Lane],
     ) -> list[Record]:
         """A record for each seed and time of fetched readings, whose leading axes have `shape`."""
-        ready, steps = now(), np.broadcast_to(steps, shape)
+        ready, steps = now(), {name: np.broadcast_to(x, shape) for name, x in steps.items()}
         is_seed = [name == "seed" for name in request.axes if name != "device"]
         records = []
         for index in np.ndindex(shape):
@@ -41,15 +41,14 @@ class RecordMaker:
             for at, size, seed in zip(index, shape, is_seed, strict=True):
                 lane = lane * size + at if seed else lane
                 is_newest &= seed or at == size - 1
-            results = results_at(readings, index)
-            step = step_of(results, request, steps[index])
-            records.append(self.record(results, step, lanes[lane], request, ready, is_newest))
+            results, own = results_at(readings, index), {n: x[index] for n, x in steps.items()}
+            records.append(self.record(results, own, lanes[lane], request, ready, is_newest))
         return records
 
     def record(
         self,
         results: HostResults,
-        step: int,
+        steps: Mapping[str, Any],
         lane: Lane,
         request: Request,
         ready: tuple[float, float],
@@ -58,9 +57,10 @@ class RecordMaker:
         """The record of results that were there at the time `ready`, as `now` gives it."""
         prefix, chosen = request.prefix, _chosen_kinds(results.values, request)
         rates = self._rates.measure(results.values, run_id(*lane), request, ready[0], is_newest)
+        others = {name: int(x) for name, x in steps.items() if name != OWN_STEP}
         return Record(
-            step,
-            nest_sorted(_prefixed(prefix, results.values | rates)),
+            step_of(results, request, steps),
+            nest_sorted(_prefixed(prefix, results.values | rates | others)),
             run=lane[0],
             time=ready[1],
             kinds=_prefixed(prefix, results.kinds | chosen),
@@ -81,8 +81,8 @@ def results_at(readings: Any, index: Any) -> HostResults:
     return to_results(readings if index == () else jax.tree.map(lambda x: x[index], readings))
 
 
-def step_of(results: HostResults, request: Request, given: Any) -> int:
-    return int(results.values[request.step_key] if request.step_key else given)
+def step_of(results: HostResults, request: Request, steps: Mapping[str, Any]) -> int:
+    return int(results.values[request.step_key] if request.step_key else steps[OWN_STEP])
 
 
 def _chosen_kinds(values: dict[str, Any], request: Request) -> dict[str, Any]:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
-
 from jaxmetrics.core import keys
 from jaxmetrics.core.metrics import Metrics
 from jaxmetrics.core.record import Kind, Record, Run, Writer
@@ -14,7 +12,7 @@ from jaxmetrics.host.results import require_concrete
 from jaxmetrics.reporting import configs, lanes, reading, records, request, sizes, snapshots
 from jaxmetrics.reporting.delivery import Callback
 from jaxmetrics.reporting.pipeline import Pipeline
-from jaxmetrics.reporting.request import Keys, Request
+from jaxmetrics.reporting.request import Against, Keys, Request
 from jaxmetrics.reporting.streaming import Streams
 from jaxmetrics.reporting.timer import Timer
 
@@ -65,7 +63,7 @@ class Reporter:
         axes: str | Sequence[str] = (),
         prefix: keys.Key = "",
         rates: Keys = (),
-        against: Keys = (),
+        against: Against = (),
         run: Run = None,
         config: Mapping[str, Any] | None = None,
         kinds: Mapping[str, Kind] | None = None,
@@ -85,8 +83,9 @@ class Reporter:
                 `"time"` (one record each).
             prefix: Goes before every key.
             rates: Keys of `Counter`s or `Sum`s, for each of which `<key>_per_second` is added.
-            against: Keys of other `Counter`s. Each gets a copy of the record with that counter as
-                its step, under `vs_<key>/`.
+            against: Other x axes: keys of `Counter`s, or a dict such as `{"frames": 400}` of
+                integers shaped like `step`, which join the results. Each gets a copy of the record
+                with that number as its step, under `vs_<key>/`.
             run: A name for the run or runs, or an index if no axis is `"seed"`.
             config: What tells this run from the others of a sweep. An array or list has the shape
                 of the seed axes, in which a size of 1 is repeated; it is read at once. A tuple is
@@ -107,9 +106,8 @@ class Reporter:
         named = list(zip(names, batch_shape, strict=True))
         runs = lanes.along_axes(run, config, tuple(n for name, n in named if name == "seed"))
         asked = request.request_for(metrics, step, prefix, rates, against, kinds, names)
-        steps = 0
-        if not asked.step_key:
-            steps = request.steps_along(request.checked_step(step), names, batch_shape)
+        given = request.given_steps(step, against, asked)
+        steps = {name: request.steps_along(x, names, batch_shape) for name, x in given.items()}
         devices = tuple(axis for axis, name in enumerate(names) if name == "device")
         shape = tuple(n for name, n in named if name != "device")
         readings, reset = reading.read_and_reset(metrics, devices)
@@ -130,7 +128,7 @@ class Reporter:
         axis_name: Hashable | None = None,
         prefix: keys.Key = "",
         rates: Keys = (),
-        against: Keys = (),
+        against: Against = (),
         config: Mapping[str, Any] | None = None,
         kinds: Mapping[str, Kind] | None = None,
     ) -> Metrics:
@@ -158,7 +156,8 @@ class Reporter:
         """
         self._pipeline.check_usable()
         asked = request.request_for(metrics, step, prefix, rates, against, kinds)
-        return self._streams.stream(metrics, asked, step, when, run, config, axis_name)
+        steps = request.given_steps(step, against, asked)
+        return self._streams.stream(metrics, asked, steps, when, run, config, axis_name)
 
     def stream_taps(
         self,
@@ -169,7 +168,7 @@ class Reporter:
         axis_name: Hashable | None = None,
         prefix: keys.Key = "",
         rates: Keys = (),
-        against: Keys = (),
+        against: Against = (),
         config: Mapping[str, Any] | None = None,
         kinds: Mapping[str, Kind] | None = None,
     ) -> None:
@@ -203,6 +202,7 @@ class Reporter:
         kinds: Mapping[str, Kind] | None = None,
         edges: Mapping[str, Sequence[float]] | None = None,
         config: Mapping[str, Any] | None = None,
+        against: Mapping[str, int] | None = None,
         count_nonfinite: bool = False,
     ) -> None:
         """Queues a copy of host values as one record.
@@ -221,17 +221,22 @@ class Reporter:
             kinds: How to show an array, by key; see `Record`. A `"histogram"` is made from raw
                 values.
             edges: Bin edges, by key, for counts that are already binned.
+            against: Other x axes by name, such as `{"frames": 400}`; see `report`.
             count_nonfinite: Whether to count NaN and infinite values under `_nonfinite`, so that
                 the console and plots warn of them.
         """
         self._pipeline.check_usable()
-        asked, (lane,) = Request(request.checked_prefix(prefix)), lanes.along_axes(run, config, ())
-        kept = snapshots.frozen(results, kinds, edges)
-        steps = request.steps_along(request.checked_step(step), (), ())
+        if not isinstance(against := against or {}, Mapping):
+            raise TypeError(f"write got against={against!r}. Pass a dict such as {{'frames': 4}}.")
+        kept, (lane,) = snapshots.frozen(results, kinds, edges), lanes.along_axes(run, config, ())
+        others = request.names_of_steps(against, kept.values)
+        asked = Request(request.checked_prefix(prefix), against=others)
+        given = request.given_steps(step, against, asked)
+        steps = {name: request.steps_along(x, (), ()) for name, x in given.items()}
 
         def make() -> list[Record]:
-            ready, at = snapshots.on_host(kept, count_nonfinite), np.asarray(steps).item()
-            return [self._maker.record(ready, at, lane, asked, records.now())]
+            ready = snapshots.on_host(kept, count_nonfinite)
+            return [self._maker.record(ready, steps, lane, asked, records.now())]
 
         self._pipeline.read(make, sizes.of_value(kept.values), asked)
         self._pipeline.failures.raise_first()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,11 @@ from jaxmetrics.core.record import Kind, Run
 from jaxmetrics.stats.simple import Counter, Sum
 
 Keys = str | Sequence[keys.Key]
+Against = Keys | Mapping[str, Any]
 Axes = tuple[str, ...]
 
 RATE_SUFFIX = "_per_second"
+OWN_STEP = ""  # among the steps that the caller gives, by name
 _ARRAY_KINDS = ("array", "line", "image")
 
 
@@ -42,19 +44,47 @@ def request_for(
     step: Any,
     prefix: keys.Key,
     rates: Keys,
-    against: Keys,
+    against: Against,
     kinds: Mapping[Any, Any] | None,
     axes: Axes = (),
 ) -> Request:
     rated = [_rated(metrics, key) for key in _listed(rates)]
+    if isinstance(against, Mapping):
+        declared = [*entries_of(metrics), *dict(formulas_of(metrics))]
+        others = names_of_steps(against, declared)
+    else:
+        others = tuple(_clock(metrics, key, "against") for key in _listed(against))
     return Request(
         checked_prefix(prefix),
         _clock(metrics, step, "step") if isinstance(step, str | tuple) else None,
         {entry.key: entry.metric.lifetime for entry in rated},
-        tuple(_clock(metrics, key, "against") for key in _listed(against)),
+        others,
         _checked_kinds(metrics, kinds) if kinds else {},
         axes,
     )
+
+
+def names_of_steps(against: Mapping[str, Any], taken: Collection[str]) -> tuple[str, ...]:
+    """The names of other x axes, whose values join the results that are `taken`."""
+    names = tuple(map(keys.as_key, against))
+    for name in names:
+        keys.check_not_reserved(name)
+        if clashes := [key for key in taken if _overlap(key, name)]:
+            raise ValueError(
+                f"against= gives a value for {name!r}, which would hide the key {clashes[0]!r}. "
+                "Choose another name, or pass a list of Counters' keys."
+            )
+    return names
+
+
+def given_steps(step: Any, against: Against, request: Request) -> dict[str, Array]:
+    """The steps that come from the caller and not from a `Counter`, by name."""
+    remedy = "Pass an integer or, with Metrics, a Counter's key"
+    steps = {} if request.step_key else {OWN_STEP: checked_integers("step", step, remedy)}
+    if isinstance(against, Mapping):
+        for name, value in zip(request.against, against.values(), strict=True):
+            steps[name] = checked_integers(f"against[{name!r}]", value)
+    return steps
 
 
 def checked_axes(axes: str | Sequence[str], batch_shape: tuple[int, ...]) -> Axes:
@@ -101,10 +131,6 @@ def checked_integers(name: str, value: Any, remedy: str = "Pass an integer") -> 
     return array
 
 
-def checked_step(step: Any) -> Array:
-    return checked_integers("step", step, "Pass an integer or, with Metrics, a Counter's key")
-
-
 def checked_run(run: Any) -> Run:
     if run is None or isinstance(run, str):
         return run
@@ -116,11 +142,16 @@ def _checked_kinds(metrics: Metrics, given: Mapping[Any, Any]) -> dict[str, Kind
     for key, kind in kinds.items():
         if kind not in _ARRAY_KINDS:
             raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {_ARRAY_KINDS}.")
-        if not any(f"{key}/".startswith(f"{x}/") or x.startswith(f"{key}/") for x in declared):
+        if not any(_overlap(key, other) for other in declared):
             raise KeyError(
                 f"kinds= names the unknown key {key!r}. {keys.suggestion(key, declared)}"
             )
     return kinds
+
+
+def _overlap(first: str, second: str) -> bool:
+    """Whether two keys are the same, or one is a parent of the other."""
+    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
 
 
 def _listed(given: Keys) -> Sequence[keys.Key]:

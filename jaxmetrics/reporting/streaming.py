@@ -18,7 +18,7 @@ from jaxmetrics.reporting import configs, records, sizes
 from jaxmetrics.reporting.host_call import Message, sender
 from jaxmetrics.reporting.lanes import Lane, StreamChecks, lanes_of, repeats
 from jaxmetrics.reporting.pipeline import Pipeline
-from jaxmetrics.reporting.request import Request, checked_integers, checked_run, checked_step
+from jaxmetrics.reporting.request import Request, checked_integers, checked_run
 
 
 class Streams:
@@ -32,7 +32,7 @@ class Streams:
         self,
         metrics: Metrics,
         request: Request,
-        step: Any,
+        steps: dict[str, Array],
         when: Any,
         run: Any,
         config: Any,
@@ -40,7 +40,8 @@ class Streams:
     ) -> Metrics:
         """Sends the results where `when` holds, and returns the state reset there."""
         _check_streamable(metrics)
-        step = 0 if request.step_key else _scalar("step", checked_step(step))
+        steps = {name: _scalar(name or "step", x) for name, x in steps.items()}
+        sent_steps = {name: x for name, x in steps.items() if isinstance(x, jax.Array)}
         is_traced = isinstance(run, jax.Array)
         run = _scalar("run", checked_integers("run", run)) if is_traced else checked_run(run)
         own = configs.run_config(config)
@@ -64,16 +65,15 @@ class Streams:
             self._arrive,
             request,
             (request.prefix, *entries_of(metrics)),
-            None if isinstance(step, jax.Array) else step,
+            {name: x for name, x in steps.items() if name not in sent_steps},
             None if is_traced else run,
             {name: None if name in traced else x for name, x in own.items()},
         )
 
         def send() -> Array:
-            sent_step, sent_run = (x if isinstance(x, jax.Array) else None for x in (step, run))
             device = jax.lax.axis_index(separate) if separate else None
             readings = read(merged_over(metrics, axis_name))
-            lanes = Message(readings, when, sent_step, sent_run, traced, device)
+            lanes = Message(readings, when, sent_steps, run if is_traced else None, traced, device)
             leads = sum(map(jax.lax.axis_index, merged + copies), jnp.int32(0)) == 0
             return sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], lanes))
 
@@ -86,7 +86,7 @@ class Streams:
         self,
         request: Request,
         curves: Hashable,
-        step: Any,
+        steps: dict[str, Array],
         run: Any,
         config: dict[str, Any],
         is_mapped: bool,
@@ -98,10 +98,11 @@ class Streams:
         made = []
         for index, lane in self._due(sent, run, config, numbered).items():
             results = records.results_at(sent.readings, index)
-            at = records.step_of(results, request, step if sent.step is None else sent.step[index])
+            own = steps | {name: x[index] for name, x in sent.steps.items()}
             if sent.device is not None:
+                at = records.step_of(results, request, own)
                 lane = self._checks.on_device(curves, lane, at, int(sent.device[index]))
-            made.append(self._maker.record(results, at, lane, request, ready))
+            made.append(self._maker.record(results, own, lane, request, ready))
             self._checks.check_order(curves, made[-1], numbered and SEED not in config)
         size = sizes.of_readings(sent.readings, len(made))
         self._pipeline.deliver(made, size, request, sent.device is not None or processes.is_first())

@@ -109,6 +109,34 @@ def test_short_episodes_stay_with_their_seed_and_device(caplog):
     ]
 
 
+def test_short_episodes_can_be_replayed(caplog):
+    wide = np.array([2**63 - 1, 0, -(2**63)])  # on the host, where integers keep 64 bits
+
+    def log(seed, offset):
+        parameters = {"seed": seed, "offset": offset, "wide": np.broadcast_to(wide, (2, 3))}
+        finished = finish(np.array([[1, 0, 1], [0, 0, 1]]), min_length=2)
+        return jm.Metrics().log("episode", short_episodes(finished, parameters, exact=True), SERIES)
+
+    seeds = np.uint32([[123456789, 0, 2**32 - 1], [0, 0, 5]])
+    offsets = np.int32([[-123456789, 0, 2**31 - 1], [0, 0, -1]])
+    assert warnings_of(jax.jit(log)(seeds, offsets), caplog, config={"lr": 0.1}) == [
+        f"By step 7 of run lr=0.1, an episode of environment {env} ended after only 1 step: "
+        f"offset={offsets[time, env]}, seed={seeds[time, env]}, wide={wide[env]}"
+        for time, env in [(0, 0), (0, 2), (1, 2)]
+    ]
+
+
+def test_one_environment_has_no_index_and_a_rounded_seed_says_so(caplog):
+    episodes = jm.Episodes(autoreset="same_step", min_length=3)
+    finished = episodes.rollout(np.ones(2), np.array([0, 1]))[1]
+    for exact in (True, False):
+        short = short_episodes(finished, {"seed": 123456789}, exact=exact)
+        warnings_of(jm.Metrics().log("episode", short, SERIES), caplog)
+    exact, rounded = caplog.messages
+    assert exact == "By step 7, an episode ended after only 2 steps: seed=123456789"
+    assert "seed=1.234568e+08 (rounded" in rounded
+
+
 def test_the_warning_needs_the_values_themselves():
     with pytest.raises(ValueError, match=re.escape("Window(10, reduce=None, lifetime=False)")):
         jm.warn_short_episodes(jm.Record(0, {"short_episodes": {"length": 1.5}}))

@@ -140,6 +140,33 @@ def test_against_repeats_the_values_on_other_counters(reporter, written, metrics
     assert other.results == {"vs_games": {"train": {"games": 3, "loss": 2.0, "steps": 100}}}
 
 
+@pytest.mark.parametrize("method", ["report", "stream", "write"])
+def test_against_takes_the_callers_own_numbers(reporter, written, metrics, method):
+    given = {"loss": 2.0} if method == "write" else jm.Metrics().log("loss", 2.0)
+
+    def send(updates):
+        against = {"frames": 2**40, "updates": updates}
+        getattr(reporter, method)(given, 100, against=against, prefix="train")
+
+    (jax.jit(send) if method == "stream" else send)(7)
+    results = {"train": {"frames": 2**40, "loss": 2.0, "updates": 7}}
+    assert [(record.step, record.origin_step, record.results) for record in written()] == [
+        (100, None, results),
+        (2**40, 100, {"vs_frames": results}),
+        (7, 100, {"vs_updates": results}),
+    ]
+    with pytest.raises(ValueError, match="would hide the key 'loss'"):
+        getattr(reporter, method)(given, 100, against={"loss": 1})
+    with pytest.raises(TypeError, match=r"against\['epoch'\]=0.5"):
+        getattr(reporter, method)(given, 100, against={"epoch": 0.5})
+
+
+def test_against_has_a_number_for_each_record_of_a_history(reporter, written, metrics):
+    steps = np.array([1, 2, 3])
+    reporter.report(metrics.split(3), steps, axes="time", against={"frames": 4 * steps})
+    assert [(copy.origin_step, copy.step) for copy in written()[1::2]] == [(1, 4), (2, 8), (3, 12)]
+
+
 def test_throughput_survives_a_restore(monkeypatch, tmp_path):
     metrics = jm.Metrics({"steps": jm.Counter(), "reward": jm.Sum()})
 
