@@ -19,7 +19,7 @@ from jaxmetrics.analysis.loaded_run import (
     seed_in,
     unseeded_apart,
 )
-from jaxmetrics.analysis.logs import Log, in_order
+from jaxmetrics.analysis.logs import Curve, Log, in_order
 from jaxmetrics.core.keys import join
 from jaxmetrics.core.record import SEED
 from jaxmetrics.writers import storage
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 Folder = str | os.PathLike[str]
 Folders = Folder | Iterable[Folder] | Mapping[str, Folder | Iterable[Folder]]
 Runs = Union[Folders, "DataFrame", list[LoadedRun]]
+
+_FEW_REPEATS = 2  # as when a last report repeats a step
 
 
 def load_runs(runs: Runs, *, step: str = "step") -> list[LoadedRun]:
@@ -126,13 +128,26 @@ def _config(source: Source, name: str) -> tuple[dict[str, Any], frozenset[str]]:
 
 def _tidy(log: Log, source: Source) -> Log:
     """Sorts each curve and joins the records of one step."""
-    for key, (steps, _) in log.curves.items():
-        if (steps[1:] < steps[:-1]).any() and len(np.unique(steps)) < len(steps):
-            warnings.warn(
-                f"In {source.files[0]}, {key!r} goes back and repeats steps, so its curve may mix "
-                "two runs. Give each run its own folder, or pass resume_step= when restarting.",
-                stacklevel=1,
-            )
+    for key, curve in log.curves.items():
+        if sign := _sign_of_several_runs(curve):
+            warnings.warn(f"In {source.files[0]}, {key!r} {sign}", stacklevel=1)
             break
     curves = {key: in_order(curve) for key, curve in log.curves.items()}
     return Log(in_order(log.times), curves, {key: in_order(c) for key, c in log.copies.items()})
+
+
+def _sign_of_several_runs(curve: Curve) -> str | None:
+    """What suggests that joining a curve's steps would mix runs, and the remedy."""
+    steps, values = curve
+    if (steps[1:] < steps[:-1]).any() and len(np.unique(steps)) < len(steps):
+        return (
+            "goes back and repeats steps, so its curve may mix two runs. Give each run its own "
+            "folder, or pass resume_step= when restarting."
+        )
+    replaced = np.sum((steps[1:] == steps[:-1]) & (values[1:] != values[:-1]))
+    if replaced > max(_FEW_REPEATS, len(steps) / 4):
+        return (
+            f"has several values at one step, and only the last is kept: {replaced:,} of "
+            f"{len(steps):,} are left out. If they are seeds, give each its own file or run=."
+        )
+    return None

@@ -139,7 +139,7 @@ def _notes(key: str, runs: Sequence[LoadedRun], curves: list[Curve], view: View)
     if len(curves) < having:
         notes.append(f"{having - len(curves)} run(s) left out, with no {view.x} for this key")
     if skipped := sum(int(skipped_values(run.log.curves, key)[1].sum()) for run in runs):
-        notes.append(f"{skipped:,} non-finite values skipped")
+        notes.append(f"{skipped:,} non-finite value{'s' * (skipped > 1)} skipped")
     if len(curves) > 1:
         starts, ends = np.array([(x[0], x[-1]) for x, _ in curves]).T
         margin = _NOTABLE_SHARE * (ends.max() - starts.min())

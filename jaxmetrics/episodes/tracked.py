@@ -11,7 +11,6 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.episodes.tracker import Episodes
 from jaxmetrics.stats.window import Window
-from jaxmetrics.taps import tap
 
 _LAST_100 = Window(100)
 
@@ -91,6 +90,8 @@ class Tracked:
 
     def step(self, key: Any, state: TrackedState, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The wrapped `step`, which also taps the episode if this ends it."""
+        from jaxmetrics.taps import tap  # only its users pay for the import
+
         if not isinstance(state, TrackedState):
             raise TypeError(
                 f"Tracked.step got a {type(state).__name__}. Pass the state that this wrapper's "

@@ -145,7 +145,7 @@ def _step(row: bytes, place: str) -> int:
     if not (match := _ROW_START.match(row)):
         raise ValueError(
             f"{place} does not start with the cells {','.join(OWN_COLUMNS)} as they were "
-            "written. Repair or delete this row, or use another folder."
+            "written. Repair this row, or use another folder."
         )
     step, origin_step, version = match.groups()
     if int(version) > VERSION:

@@ -91,10 +91,11 @@ def decode(data: bytes, place: str, *, folder: Location | None = None) -> Line:
             origin_step = _field(line, "origin_step", int) if "origin_step" in line else None
             return Line(_field(line, "step", int), origin_step, list(_results(line, folder)))
     except ValueError as error:
+        # It may hold a healthy record that another program has rewritten, so none is to go.
         cause = error.msg if isinstance(error, json.JSONDecodeError) else error
         raise ValueError(
-            f"{place} is damaged ({cause}). Each line must be one record in UTF-8 JSON. "
-            "Repair or delete this line."
+            f"{place} is damaged or was rewritten ({cause}). Each line must be one record in "
+            "UTF-8 JSON, as the Jsonl writer left it. Repair this line."
         ) from error
     raise NewerFormatError(place, version, VERSION)
 

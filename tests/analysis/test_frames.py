@@ -255,6 +255,16 @@ def test_csv_that_a_spreadsheet_has_formatted_warns(tmp_path):
         read_csv(tmp_path, "step,loss\n1.23457E+11,2\n")
 
 
+def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, recwarn):
+    rows = [f"{step},{seed},{step + seed}" for step in range(5) for seed in range(2)]
+    (tmp_path / "one.csv").write_text("\n".join(["step,seed,return", *rows[::2], "4,0,9"]))
+    assert jm.read_runs(tmp_path / "one.csv")["return"].tolist() == [0, 1, 2, 3, 9]
+    assert not recwarn
+    (tmp_path / "two.csv").write_text("\n".join(["step,seed,return", *rows]))
+    with pytest.warns(UserWarning, match="several values at one step.*5 of 10 are left out"):
+        jm.read_runs(tmp_path / "two.csv")
+
+
 def test_a_table_beside_the_runs_is_passed_over(tmp_path):
     (tmp_path / "table.csv").write_text("lr,iqm\n1,2\n")
     with pytest.raises(ValueError, match=r"table\.csv has no column 'step'"):

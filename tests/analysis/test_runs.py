@@ -79,8 +79,9 @@ def test_last_line_may_be_cut_anywhere(tmp_path):
     ],
 )
 def test_damage_names_its_line(tmp_path, line, cause):
-    with pytest.raises(ValueError, match=f"Line 5 of .*metrics.jsonl.*{cause}"):
+    with pytest.raises(ValueError, match=f"Line 5 of .*metrics.jsonl.*{cause}") as raised:
         read_bytes(tmp_path, SAMPLE.read_bytes() + b"\n" + line)
+    assert "delete" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
