@@ -34,15 +34,15 @@ if _typing.TYPE_CHECKING:
     from jaxmetrics.analysis.plot import plot_runs
     from jaxmetrics.analysis.runs import read_run
     from jaxmetrics.host.checkpoints import from_checkpoint, load, save, to_checkpoint
-    from jaxmetrics.host.metrics_logger import MetricsLogger
     from jaxmetrics.host.results import summarize
+    from jaxmetrics.loggers.metrics_logger import MetricsLogger
     from jaxmetrics.reporting.reporter import Reporter
     from jaxmetrics.reporting.short_episodes import warn_short_episodes
     from jaxmetrics.taps import collect, tap, watch
 
 # What runs on the host is imported at first use, so that a program pays only for what it calls.
 _ON_FIRST_USE = {
-    "MetricsLogger": "host.metrics_logger",
+    "MetricsLogger": "loggers.metrics_logger",
     "Reporter": "reporting.reporter",
     "collect": "taps",
     "compare": "analysis.comparison",

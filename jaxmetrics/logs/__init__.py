@@ -4,11 +4,22 @@ The functions here act on the logger of the latest `init`.
 """
 
 from jaxmetrics.logs.declarations import Episodic, Rate, Smoothed
-from jaxmetrics.logs.handlers import TRACE, WriterHandler
+from jaxmetrics.logs.handlers import TRACE, TensorboardHandler, WriterHandler
 from jaxmetrics.logs.logger import Logger
-from jaxmetrics.logs.registry import close, getLogger, init
+from jaxmetrics.logs.pickles import PickleHandler
+from jaxmetrics.logs.registry import close, getLogger, getRootLogger, init
+from jaxmetrics.logs.rlog import (
+    AvgMetric,
+    EpisodicMetric,
+    EWMAvgMetric,
+    FPSMetric,
+    MaxMetric,
+    SumMetric,
+    ValueMetric,
+)
 from jaxmetrics.logs.shortcuts import (
     add_metrics,
+    addMetrics,
     critical,
     debug,
     error,
@@ -17,18 +28,30 @@ from jaxmetrics.logs.shortcuts import (
     put,
     reset,
     summarize,
+    summary,
     trace,
     trace_and_log,
+    traceAndLog,
     warning,
 )
 
 __all__ = [
     "TRACE",
+    "AvgMetric",
+    "EWMAvgMetric",
     "Episodic",
+    "EpisodicMetric",
+    "FPSMetric",
     "Logger",
+    "MaxMetric",
+    "PickleHandler",
     "Rate",
     "Smoothed",
+    "SumMetric",
+    "TensorboardHandler",
+    "ValueMetric",
     "WriterHandler",
+    "addMetrics",
     "add_metrics",
     "close",
     "critical",
@@ -36,12 +59,15 @@ __all__ = [
     "error",
     "exception",
     "getLogger",
+    "getRootLogger",
     "info",
     "init",
     "put",
     "reset",
     "summarize",
+    "summary",
     "trace",
+    "traceAndLog",
     "trace_and_log",
     "warning",
 ]

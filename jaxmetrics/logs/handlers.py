@@ -2,8 +2,11 @@
 
 import dataclasses
 import logging
+import os
 
 from jaxmetrics.core.record import Record, Writer
+from jaxmetrics.logs.reconfiguring import LastingHandler
+from jaxmetrics.writers.tensorboard import TensorBoard
 
 TRACE = 15
 
@@ -20,7 +23,7 @@ class Traced:
     errors: list[Exception] = dataclasses.field(default_factory=list)
 
 
-class WriterHandler(logging.Handler):
+class WriterHandler(LastingHandler):
     """Gives each `trace` to a writer, and closes the writer when it is closed. Text is ignored.
 
     Args:
@@ -49,7 +52,16 @@ class WriterHandler(logging.Handler):
             flush()
 
     def close(self) -> None:
+        if self._stays_open():
+            return
         writer, self.writer = self.writer, None
         super().close()
         if writer is not None:
             writer.close()
+
+
+class TensorboardHandler(WriterHandler):
+    """Writes each `trace` as TensorBoard events, in a subfolder of `log_dir` for each logger."""
+
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        super().__init__(TensorBoard(log_dir))

@@ -9,9 +9,11 @@ from typing import Any
 from jaxmetrics.core import keys
 from jaxmetrics.core.record import Record
 from jaxmetrics.core.results import HostResults
-from jaxmetrics.host.logged.values import capture_item, on_host, refuse_tracer
-from jaxmetrics.logs.accumulator import Accumulator
+from jaxmetrics.loggers.values import capture_item, on_host, refuse_tracer
+from jaxmetrics.logs import reconfiguring
 from jaxmetrics.logs.handlers import TRACE, Traced
+from jaxmetrics.logs.rlog import NamedMetric
+from jaxmetrics.logs.routing import Router
 from jaxmetrics.writers import console_text
 from jaxmetrics.writers.results import results_of
 
@@ -32,11 +34,18 @@ class Logger(logging.LoggerAdapter):
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__(logger)
-        self._accumulator = Accumulator()
+        reconfiguring.watch(logger)
+        self._router = Router()
+        self._flat_keys: set[str] = set()  # those from `addMetrics`
         self._summary = HostResults()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("logger"), name)
+
+    def isEnabledFor(self, level: int) -> bool:
+        """As for the standard logger."""
+        reconfiguring.restore()
+        return self.logger.isEnabledFor(level)
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         return msg, kwargs  # the base class would drop the caller's `extra`
@@ -50,31 +59,54 @@ class Logger(logging.LoggerAdapter):
 
     def add_metrics(self, declaration: Any) -> None:
         """Declares a nested dict of metrics for `put`. A key declared again starts afresh."""
-        self._accumulator.declare(declaration)
+        self._router.declare(declaration, {})
+        if self._flat_keys:
+            self._flat_keys -= keys.flatten(declaration).keys()
+
+    def addMetrics(self, *metrics: Any) -> None:
+        """Declares RLog's metrics, such as `SumMetric`. A name with `/` is not nested."""
+        listed = [
+            x for each in metrics for x in (each if isinstance(each, list | tuple) else [each])
+        ]
+        if not all(isinstance(each, NamedMetric) for each in listed):
+            raise TypeError(f"Expected metrics such as SumMetric(...), but got {metrics!r:.80}.")
+        declaration = {each.name: each.metric for each in listed}
+        self._router.declare(declaration, {each.name: each.transforms for each in listed})
+        self._flat_keys.update(declaration)
 
     def put(self, /, **values: Any) -> None:
         """Feeds each value to the metrics that read it. It does not wait for a device."""
-        self._accumulator.put(values)
+        self._router.put(values)
 
     def summarize(self) -> dict[str, Any]:
         """The results as a nested dict, without the keys that got nothing since their reset."""
-        self._summary = self._accumulator.read()
-        return keys.nest(self._summary.values)
+        return self._read(reset=False)
+
+    summary = summarize
 
     def reset(self) -> None:
         """Clears the metrics that are not `lifetime`, and all non-finite counts."""
-        self._accumulator.reset()
+        self._router.reset()
 
     def trace_and_log(self, step: int, *, reset: bool = True) -> dict[str, Any]:
         """Traces the summary, logs it as a line of text, resets if asked, and returns it."""
         step = _checked_step(step)
-        self._summary = self._accumulator.read(reset=reset)
-        summary = keys.nest(self._summary.values)
+        summary = self._read(reset)
         record = self._record(step, summary)
         cells = [f"{result.key}={console_text.describe(result)}" for result in results_of(record)]
         self.info("%s", console_text.printable("  ".join([f"step {step:,}", *cells])))
         self._emit(record)
         return summary
+
+    def traceAndLog(self, step: int, with_reset: bool = True) -> dict[str, Any]:
+        """RLog's name for `trace_and_log`."""
+        return self.trace_and_log(step, reset=with_reset)
+
+    def _read(self, reset: bool) -> dict[str, Any]:
+        self._summary = self._router.read(reset=reset)
+        values = dict(self._summary.values)
+        flat = {key: values.pop(key) for key in self._summary.values if key in self._flat_keys}
+        return flat | keys.nest(values)
 
     def _record(self, step: int, values: dict[str, Any]) -> Record:
         given, summary = keys.flatten(values), self._summary
@@ -82,16 +114,24 @@ class Logger(logging.LoggerAdapter):
         # `**summary` passes only the values on, so its histograms and series are known by identity.
         known = {id(summary.values[key]): key for key in summary.kinds}
         same = {key: known[id(each)] for key, each in given.items() if id(each) in known}
+
+        def moved(by_key: dict[str, Any]) -> dict[str, Any]:
+            return {key: by_key[was] for key, was in same.items() if was in by_key}
+
         return Record(
             _checked_step(step),
             keys.nest({key: on_host(capture_item(key, each)) for key, each in given.items()}),
             time=time.time(),
-            kinds={key: summary.kinds[was] for key, was in same.items()},
-            edges={key: summary.edges[was] for key, was in same.items() if was in summary.edges},
+            kinds=moved(summary.kinds),
+            edges=moved(summary.edges),
+            labels=moved(summary.labels),
         )
 
     def _emit(self, record: Record) -> None:
-        if self.logger.getEffectiveLevel() > TRACE and not self._has_own_level():
+        reconfiguring.restore()
+        if self.logger.manager.disable >= TRACE:
+            warnings.warn(f"logging.disable drops the traces of {self.name!r}.", stacklevel=3)
+        elif self.logger.getEffectiveLevel() > TRACE and not self._has_own_level():
             warnings.warn(
                 f"Logger {self.name!r} drops its traces, since logs.init has not set it up. Name "
                 "it after the logger that was, as in getLogger('dqn.train') for init('dqn').",

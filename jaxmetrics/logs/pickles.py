@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxmetrics.core.record import Record
 from jaxmetrics.logs.handlers import TRACE, Traced
+from jaxmetrics.logs.reconfiguring import LastingHandler
 from jaxmetrics.writers import storage
 from jaxmetrics.writers.folders import local_folder
 from jaxmetrics.writers.results import results_of
@@ -38,7 +39,7 @@ class _File:
             self.unwritten, self.written_at = 0, time.monotonic()
 
 
-class PickleHandler(logging.Handler):
+class PickleHandler(LastingHandler):
     """Keeps `<logger name>.pkl` for each logger: `{key: [{"step", "value", "time"}, ...]}`.
 
     A pickle must be rewritten whole, so this keeps all records in memory, and rewrites a file when
@@ -46,11 +47,14 @@ class PickleHandler(logging.Handler):
     moves to `<logger name>.pkl.1`, or the next free number.
 
     Args:
-        folder: Where the files go.
+        log_dir: Where the files go.
+        timestamp: If given, each file's name starts with it and `_`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = local_folder(folder)
+    def __init__(self, log_dir: str | os.PathLike[str], timestamp: object = None) -> None:
+        self._folder = local_folder(log_dir)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._prefix = "" if timestamp is None else f"{timestamp}_"
         self._files: dict[str, _File] = {}
         super().__init__(TRACE)
 
@@ -82,6 +86,8 @@ class PickleHandler(logging.Handler):
             self.release()
 
     def close(self) -> None:
+        if self._stays_open():
+            return
         try:
             self.flush()
         finally:
@@ -89,7 +95,7 @@ class PickleHandler(logging.Handler):
             super().close()
 
     def _open(self, name: str) -> _File:
-        path = self._folder / f"{urllib.parse.quote(name, safe='')}.pkl"
+        path = self._folder / f"{urllib.parse.quote(self._prefix + name, safe='')}.pkl"
         if path.exists():
             numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
             path.rename(next(each for each in numbered if not each.exists()))

@@ -2,13 +2,16 @@
 
 import contextlib
 import copyreg
+import functools
 import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterable
 
 from jaxmetrics.core.record import Writer
+from jaxmetrics.logs import reconfiguring
 from jaxmetrics.logs.handlers import TRACE, WriterHandler
 from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.pickles import PickleHandler
@@ -17,6 +20,7 @@ from jaxmetrics.writers.jsonl import Jsonl
 from jaxmetrics.writers.tensorboard import TensorBoard
 
 _DEFAULT_NAME = "main"
+_CLOCK = "%H:%M:%S"
 _LINE = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 _lock = threading.RLock()
@@ -39,6 +43,11 @@ def getLogger(name: str | None = None) -> Logger:
         return _loggers[name]
 
 
+def getRootLogger() -> Logger:
+    """RLog's name for `getLogger()`."""
+    return getLogger()
+
+
 # Like a standard logger, it is pickled and copied as its name.
 copyreg.pickle(Logger, lambda log: (getLogger, (log.name,)))
 
@@ -52,8 +61,17 @@ def init(
     writers: Iterable[Writer] = (),
     level: int | str = logging.INFO,
     resume_step: int | None = None,
+    relative_time: bool = False,
+    datefmt: str | None = None,
+    prefix: str | None = None,
 ) -> Logger:
     """Sets up a logger and its children. A second call replaces the first one's handlers.
+
+    >>> from jaxmetrics import logs
+    >>> logs.init("dqn", "runs/dqn").trace(step=10, loss=0.5)
+    >>> logs.close()
+    >>> [column.tolist() for column in jm.read_run("runs/dqn")["loss"]]
+    [[10], [0.5]]
 
     Args:
         name: The logger's name.
@@ -63,12 +81,17 @@ def init(
         writers: More destinations for traces. They are closed with the handlers.
         level: The lowest level of text that the console and `log.log` show.
         resume_step: As for `Jsonl` and `TensorBoard`.
+        relative_time: Start each line of text with the time since the program began.
+        datefmt: How to show the time, as for `time.strftime`.
+        prefix: Text to put ahead of each line.
     """
     if path is None and (tensorboard or pickle or resume_step is not None):
         raise ValueError("tensorboard, pickle and resume_step need a folder. Pass path= too.")
     with _lock:
+        reconfiguring.restore()
         log, writers = getLogger(name or ""), list(writers)
-        text: list[logging.Handler] = _console()
+        formatter = functools.partial(_Formatter, prefix or "", relative_time)
+        text: list[logging.Handler] = _console(formatter(datefmt or _CLOCK))
         text[0].setLevel(level)  # a bad level is refused before any file is made
         structured: list[logging.Handler] = []
         if path is not None:
@@ -82,7 +105,7 @@ def init(
             file = logging.FileHandler(
                 folder / "log.log", encoding="utf-8", errors="backslashreplace", delay=True
             )
-            file.setFormatter(logging.Formatter(_LINE))
+            file.setFormatter(formatter(datefmt))
             text.append(file)
         distinct = {id(writer): writer for writer in writers}
         structured += [WriterHandler(writer, owner=name) for writer in distinct.values()]
@@ -107,6 +130,7 @@ def init(
 def close() -> None:
     """Closes and removes all the handlers that `init` made. A normal exit does so too."""
     with _lock, contextlib.ExitStack() as stack:
+        reconfiguring.restore()
         while _handlers:
             name, handlers = _handlers.popitem()
             logger = logging.getLogger(name)
@@ -122,10 +146,22 @@ def _remove(logger: logging.Logger, handlers: list[logging.Handler]) -> None:
             stack.callback(handler.close)
 
 
-def _console() -> list[logging.Handler]:
+class _Formatter(logging.Formatter):
+    def __init__(self, prefix: str, is_relative: bool, datefmt: str | None) -> None:
+        super().__init__(prefix.replace("%", "%%") + _LINE, datefmt)
+        self._is_relative = is_relative
+
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        if not self._is_relative:
+            return super().formatTime(record, datefmt)
+        hours, seconds = divmod(int(record.relativeCreated / 1000), 3600)
+        return f"{hours:02}:{time.strftime('%M:%S', time.gmtime(seconds))}"
+
+
+def _console(formatter: logging.Formatter) -> list[logging.Handler]:
     out, errors = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
     out.addFilter(lambda record: record.levelno < logging.WARNING)
     errors.addFilter(lambda record: record.levelno >= logging.WARNING)
     for handler in (out, errors):
-        handler.setFormatter(logging.Formatter(_LINE, "%H:%M:%S"))
+        handler.setFormatter(formatter)
     return [out, errors]

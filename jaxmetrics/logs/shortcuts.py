@@ -1,69 +1,41 @@
 """The methods of the latest `init`'s logger, as functions."""
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.registry import getLogger
 
-
-def debug(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level DEBUG."""
-    getLogger().debug(msg, *args, **_from_caller(kwargs))
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def info(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level INFO."""
-    getLogger().info(msg, *args, **_from_caller(kwargs))
+def _shortcut(method: Callable[Concatenate[Logger, _P], _R]) -> Callable[_P, _R]:
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return method(getLogger(), *args, **kwargs)
+
+    signature = inspect.signature(method)
+    function.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])  # type: ignore[attr-defined]
+    function.__name__ = function.__qualname__ = method.__name__
+    function.__doc__ = f"`Logger.{method.__name__}`, on the logger of the latest `init`."
+    return function
 
 
-def warning(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level WARNING."""
-    getLogger().warning(msg, *args, **_from_caller(kwargs))
+def _text(name: str) -> Callable[..., None]:
+    def function(msg: object, *args: object, **kwargs: Any) -> None:
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # records name the caller's line
+        getattr(getLogger(), name)(msg, *args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Logs text as `logging.{name}` does, on the logger of the latest `init`."
+    return function
 
 
-def error(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level ERROR."""
-    getLogger().error(msg, *args, **_from_caller(kwargs))
+debug, info, warning = _text("debug"), _text("info"), _text("warning")
+error, critical, exception = _text("error"), _text("critical"), _text("exception")
 
-
-def critical(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level CRITICAL."""
-    getLogger().critical(msg, *args, **_from_caller(kwargs))
-
-
-def exception(msg: object, *args: object, **kwargs: Any) -> None:
-    """Logs text at level ERROR, with the exception that is being handled."""
-    getLogger().exception(msg, *args, **_from_caller(kwargs))
-
-
-def trace(step: int, **values: Any) -> None:
-    """Writes values at a step to the structured handlers. See `Logger.trace`."""
-    getLogger().trace(step, **values)
-
-
-def add_metrics(declaration: Any) -> None:
-    """Declares metrics for `put`. See `Logger.add_metrics`."""
-    getLogger().add_metrics(declaration)
-
-
-def put(**values: Any) -> None:
-    """Feeds each value to the metrics that read it. See `Logger.put`."""
-    getLogger().put(**values)
-
-
-def summarize() -> dict[str, Any]:
-    """The metrics' results. See `Logger.summarize`."""
-    return getLogger().summarize()
-
-
-def reset() -> None:
-    """Clears the metrics that are not `lifetime`. See `Logger.reset`."""
-    getLogger().reset()
-
-
-def trace_and_log(step: int, *, reset: bool = True) -> dict[str, Any]:
-    """Traces and logs the summary. See `Logger.trace_and_log`."""
-    return getLogger().trace_and_log(step, reset=reset)
-
-
-def _from_caller(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return kwargs | {"stacklevel": kwargs.get("stacklevel", 1) + 1}
+add_metrics, addMetrics = _shortcut(Logger.add_metrics), _shortcut(Logger.addMetrics)
+put, reset, trace = _shortcut(Logger.put), _shortcut(Logger.reset), _shortcut(Logger.trace)
+summarize = summary = _shortcut(Logger.summarize)
+trace_and_log, traceAndLog = _shortcut(Logger.trace_and_log), _shortcut(Logger.traceAndLog)

@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import final
-
-import jax
-import jax.numpy as jnp
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array
+from jaxmetrics.core.exact import Array, namespace
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.protocol import Transform, Unordered
 from jaxmetrics.core.reduction import exact_sum
@@ -22,7 +20,7 @@ from jaxmetrics.stats.wrappers import check_transform
 class Ratio(Unordered):
     """The sum of one named value over the sum of another, and NaN over zero.
 
-    Both are fed in the same call. Their elements are paired along the leading axes that they
+    Both come in the same call. Their elements are paired along the leading axes that they
     share, and a non-finite element drops its whole pair, so that neither sum runs ahead.
 
     >>> metrics = jm.Metrics({"per_episode": jm.Ratio("reward", "done")})
@@ -71,22 +69,24 @@ class Ratio(Unordered):
 
     def prepare(self, *values: Array) -> tuple[Array, ...]:
         sides = super().prepare(*values)
-        leading = [side.shape[: side.ndim - len(self.shape)] for side in sides]
-        if any(x.shape != at + self.shape for x, at in zip(sides, leading, strict=True)):
+        if any(side.shape[side.ndim - len(self.shape) :] != self.shape for side in sides):
             raise ValueError(
                 f"it expects values that end in the shape {self.shape}, but got {sides[0].shape} "
                 f"and {sides[1].shape}. Reshape them, or change its shape=."
             )
-        shared = len(list(itertools.takewhile(bool, map(operator.eq, *leading))))
-        pairs = zip(sides, map(len, leading), strict=True)
-        if not shared and all(leading):
-            return _apart(*(jax.lax.collapse(jnp.asarray(x), 0, rank) for x, rank in pairs))
-        return tuple(x.sum(axis=tuple(range(shared, rank))) for x, rank in pairs)
+        return paired(sides, self.shape)
 
 
-def _apart(above: Array, below: Array) -> tuple[Array, Array]:
-    """Batches that have no axis in common, as pairs of each element with a zero."""
+def paired(sides: Sequence[Array], kept: tuple[int, ...] = ()) -> tuple[Array, ...]:
+    """The sides in one shape: each summed over the axes between those they share and `kept`."""
+    leading = [side.shape[: side.ndim - len(kept)] for side in sides]
+    shared = len(list(itertools.takewhile(bool, map(operator.eq, *leading))))
+    if shared or not all(leading):
+        ranked = zip(sides, map(len, leading), strict=True)
+        return tuple(side.sum(axis=tuple(range(shared, rank))) for side, rank in ranked)
+    # Batches that have no axis in common make pairs of each element with a zero.
+    xp, (above, below) = namespace(*sides), (side.reshape(-1, *kept) for side in sides)
     return (
-        jnp.concatenate([above, jnp.zeros_like(below)]),
-        jnp.concatenate([jnp.zeros_like(above), below]),
+        xp.concatenate([above, xp.zeros_like(below)]),
+        xp.concatenate([xp.zeros_like(above), below]),
     )

@@ -8,28 +8,30 @@ import jax
 from jaxmetrics.core import keys
 from jaxmetrics.core.record import Kind
 from jaxmetrics.core.results import HostResults
-from jaxmetrics.host.logged.handover import Handover, Share
+from jaxmetrics.loggers.exports import Export, Share
 
 
 class Results(dict[str, Any]):
     """A nested dict of results. It and its branches carry what a merge and a writer need."""
 
     _flat: HostResults
-    _handover: Handover
+    _export: Export
     _branch: str
     _shown: dict[str, Any]  # the entries before any edit
 
     @classmethod
-    def of(cls, flat: HostResults, handover: Handover, branches: Container[str]) -> "Results":
-        def wrap(node: dict[str, Any], branch: str) -> Results:
-            for name in node if branches else ():
-                if (key := f"{branch}{name}") in branches:
-                    node[name] = wrap(node[name], f"{key}/")
-            made = cls(node)
-            made._flat, made._handover, made._branch, made._shown = flat, handover, branch, node
-            return made
+    def of(cls, flat: HostResults, export: Export, branches: Container[str]) -> "Results":
+        return cls._wrapped(keys.nest(flat.values), "", flat, export, branches)
 
-        return wrap(keys.nest(flat.values), "")
+    @classmethod
+    def _wrapped(cls, node: dict[str, Any], branch: str, *shared: Any) -> "Results":
+        flat, export, branches = shared
+        for name in node if branches else ():
+            if (key := f"{branch}{name}") in branches:
+                node[name] = cls._wrapped(node[name], f"{key}/", *shared)
+        made = cls(node)
+        made._flat, made._export, made._branch, made._shown = flat, export, branch, node
+        return made
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -40,6 +42,11 @@ class Results(dict[str, Any]):
     def edges(self) -> dict[str, tuple[float, ...]]:
         """As in `Record`."""
         return self._within(self._flat.edges)
+
+    @property
+    def labels(self) -> dict[str, tuple[str, ...]]:
+        """As in `Record`."""
+        return self._within(self._flat.labels)
 
     def _within(self, by_key: dict[str, Any]) -> dict[str, Any]:
         start = self._branch
@@ -73,13 +80,13 @@ def taken_apart(tree: Mapping[Any, Any], prefix: str) -> tuple[list[Share], dict
 
     def visit(node: Mapping[Any, Any], place: str, routes: dict[str, str] | None = None) -> None:
         if isinstance(node, Results) and routes is None:
-            shares.append(Share(node._handover, routes := {}))
+            shares.append(Share(node._export, routes := {}))
         for name, child in node.items():
             key = keys.join(place, keys.as_key(name))
             if isinstance(node, Results) and routes is not None and node._is_unedited(name):
-                if isinstance(child, Results) and child._handover is node._handover:
+                if isinstance(child, Results) and child._export is node._export:
                     visit(child, key, routes)
-                elif node._branch + name in node._handover.settings:
+                elif node._branch + name in node._export.metrics:
                     routes[node._branch + name] = key
                 # All else is a throughput or a count of skipped values, which the merge redoes.
             elif not isinstance(child, Mapping):

@@ -1,15 +1,28 @@
-"""A logged key's settings, from the options in either of RLlib's spellings."""
+"""From the options in either of RLlib's spellings to a metric, and back to its stored settings."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
 from jaxmetrics.core import keys
+from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.recipe import Recipe
+from jaxmetrics.loggers.device import device_state
+from jaxmetrics.loggers.metrics import (
+    DeviceState,
+    Formula,
+    Items,
+    Percentiles,
+    Throughput,
+    canonical,
+)
+from jaxmetrics.loggers.windows import STATISTICS
+from jaxmetrics.stats.ema import Ema
+from jaxmetrics.stats.ratio import Ratio
+from jaxmetrics.stats.window import Window
 
 _EMA_COEFF = 0.01
 _PERCENTILES = (0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 100.0)
@@ -29,41 +42,65 @@ class Options(TypedDict, total=False):
     percentiles: Sequence[float] | bool | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """Equal for keys that can be merged.
-
-    Attributes:
-        statistic: One of `_STATISTICS`' values, `"ratio"`, or `"device"` with a `recipe`.
-        throughput: `"lifetime"` adds the rate since the last restore to that of the interval.
-    """
-
-    statistic: str
-    clear: bool = False
-    window: int | None = None
-    ema_coeff: float | None = None
-    percentiles: tuple[float, ...] = ()
-    recipe: Recipe | None = None
-    throughput: Literal["interval", "lifetime"] | None = dataclasses.field(
-        default=None, compare=False
-    )
-
-    @property
-    def is_total(self) -> bool:
-        return self.statistic == "sum" and self.window is None
-
-    def __str__(self) -> str:
-        if self.recipe is not None:
-            replicated = "replicated " * self.recipe.replicated
-            return f"a {replicated}{self.recipe.dtype} {self.recipe.metric!r} from log_metrics"
-        shown = {name: getattr(self, name) for name in ("window", "ema_coeff", "percentiles")}
-        shown = {name: value for name, value in shown.items() if value}
-        listed = [f"{name}={value}" for name, value in shown.items()]
-        listed += ["with_throughput=True"] if self.throughput else []
-        return f"{self.statistic} ({', '.join([*listed, f'clear_on_reduce={self.clear}'])})"
+def metric_for(
+    statistic: str,
+    clear: bool,
+    window: int | None = None,
+    ema_coeff: Any = None,
+    percentiles: Sequence[float] = (),
+    recipe: Recipe | None = None,
+    throughput: Any = None,
+) -> Metric:
+    """The metric with these settings, which are those of a stored state."""
+    lifetime = not clear
+    if recipe is not None:
+        return device_state(recipe)
+    if throughput:
+        return Throughput(throughput, lifetime=lifetime)
+    if statistic == "ema":
+        return Ema(ema_coeff, lifetime=lifetime)
+    if statistic == "ratio":
+        return Ratio("units", "seconds", lifetime=lifetime)
+    if statistic == "percentiles":
+        return Percentiles(tuple(percentiles), window, lifetime=lifetime)
+    if statistic in ("series", "item_series", "item"):
+        return Items(statistic, 1 if statistic == "item" else window, lifetime=lifetime)
+    if window:
+        return Window(window, reduce=statistic, lifetime=lifetime)
+    return STATISTICS[statistic][0](lifetime=lifetime)
 
 
-def parse(key: str, options: Options) -> Settings:
+def stored_settings(metric: Metric) -> dict[str, Any]:
+    """The arguments of `metric_for`, but for a recipe."""
+    fields = vars(metric)
+    name = {DeviceState: "device", Formula: "derived"}.get(type(metric))
+    name = name or fields.get("reduce") or fields.get("style") or type(canonical(metric)).__name__
+    return {
+        "statistic": name.lower(),
+        "clear": not metric.lifetime,
+        "window": None if name == "item" else fields.get("size"),
+        "ema_coeff": fields.get("coeff"),
+        "percentiles": list(fields.get("percentiles", ())),
+        "recipe": None,
+        "throughput": fields.get("span"),
+    }
+
+
+def described(metric: Metric) -> str:
+    """In the words of the options."""
+    if isinstance(metric, DeviceState):
+        replicated = "replicated " * metric.replicated
+        return f"a {replicated}{metric.dtype} {metric.metric!r} from log_metrics"
+    if isinstance(metric, Formula):
+        return f"Derived from {', '.join(metric.inputs)}"
+    settings = stored_settings(metric)
+    listed = [f"{x}={settings[x]}" for x in ("window", "ema_coeff", "percentiles") if settings[x]]
+    listed += ["with_throughput=True"] if settings["throughput"] else []
+    listed += [f"clear_on_reduce={settings['clear']}"]
+    return f"{settings['statistic']} ({', '.join(listed)})"
+
+
+def parse(key: str, options: Options) -> Metric:
     """Checks the options and fills in the defaults."""
     for name in options.keys() - Options.__optional_keys__:
         hint = keys.suggestion(name, Options.__optional_keys__)
@@ -107,20 +144,13 @@ def parse(key: str, options: Options) -> Settings:
     if clear and reduce == "lifetime_sum":
         raise refuse("A lifetime sum is never cleared. Pass reduce='sum'.")
     grows = size is None and statistic in ("series", "item_series", "percentiles")
-    settings = Settings(
-        statistic,
-        bool(clear or grows),
-        None if size is None else int(size),
-        None if coeff is None else float(coeff),
-        percentiles,
-    )
-    if not options.get("with_throughput"):
-        return settings
-    if not settings.is_total:
-        raise refuse("Only a sum with no window has a throughput. Pass reduce='sum'.")
-    return dataclasses.replace(
-        settings, throughput="lifetime" if reduce == "lifetime_sum" else "interval"
-    )
+    throughput = None
+    if options.get("with_throughput"):
+        if statistic != "sum" or size is not None:
+            raise refuse("Only a sum with no window has a throughput. Pass reduce='sum'.")
+        throughput = "lifetime" if reduce == "lifetime_sum" else "interval"
+    size = None if size is None else int(size)
+    return metric_for(statistic, bool(clear or grows), size, coeff, percentiles, None, throughput)
 
 
 def _percentiles(wanted: Any) -> Any:

@@ -1,0 +1,1 @@
+"""`MetricsLogger`, and the host accumulator that it shares with `jaxmetrics.logs`."""

@@ -1,0 +1,157 @@
+"""The running state of one key, under both `MetricsLogger` and `logs`."""
+
+import threading
+from typing import Any, NamedTuple
+
+from jaxmetrics.core import keys
+from jaxmetrics.core.mean import Mean
+from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.results import HostResults
+from jaxmetrics.loggers import reducers, windows
+from jaxmetrics.loggers.blocks import Blocks
+from jaxmetrics.loggers.device import States
+from jaxmetrics.loggers.formulas import Functions
+from jaxmetrics.loggers.metrics import DeviceState, Formula, Items, Percentiles, canonical
+from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.loggers.values import MOST_ELEMENTS, size_of
+from jaxmetrics.stats.ema import Ema
+from jaxmetrics.stats.last import Last
+from jaxmetrics.stats.ratio import Ratio
+from jaxmetrics.stats.simple import Counter, Max, Min, Sum
+from jaxmetrics.stats.window import Window
+
+_MOST_BUFFERED = 2048
+_REDUCERS: dict[type, type[Reducer]] = {
+    Sum: reducers.Sums,
+    Counter: reducers.Counts,
+    Min: reducers.Extremes,
+    Max: reducers.Extremes,
+    Mean: reducers.Means,
+    Ema: reducers.Emas,
+    Ratio: reducers.Ratios,
+    Percentiles: windows.Ranks,
+    Items: windows.Lists,
+    DeviceState: States,
+    Formula: Functions,
+}
+
+
+def reducer_for(key: str, metric: Metric) -> Reducer:
+    """One that works in NumPy if the metric has such a form, and else in JAX."""
+    if metric.shape:
+        return Blocks(key, metric)
+    if isinstance(metric, Last):
+        metric = Window(1)
+    if isinstance(metric, Window) and metric.reduce in (None, *windows.STATISTICS):
+        return (windows.Windows if metric.reduce else windows.RawWindows)(key, metric)
+    return _REDUCERS.get(type(metric), Blocks)(key, metric)
+
+
+class Increment(NamedTuple):
+    """Values that a parent has not seen yet, and how many more were not finite."""
+
+    part: Part = None
+    skipped: Any = 0
+
+    def then(self, later: "Increment", reducer: Reducer) -> "Increment":
+        return Increment(reducer.then(self.part, later.part), self.skipped + later.skipped)
+
+
+NOTHING = Increment()
+
+
+def any_skipped(count: Any) -> bool:
+    return bool(count if isinstance(count, int) else count.any())
+
+
+class Accumulator:
+    """Numbers may be appended to `buffer` from any thread. All else needs the owner's lock.
+
+    Attributes:
+        names: The keys that its results take up.
+        held: The part that the key reads.
+        skipped: Non-finite values since the last `clear`.
+        unsent: What came since it was last taken, if the owner exports that.
+        gained: For a total, what it grew by since the last `clear`.
+        is_updated: Whether `append` was called since it was last emptied.
+        spelling: The options of `log_value` that were checked last.
+    """
+
+    def __init__(self, key: str, metric: Metric, lock: threading.RLock) -> None:
+        self.key, self.names, self.metric = key, [key], metric
+        self.reducer = reducer_for(key, canonical(metric))
+        self.capture: Any = self.reducer.capture
+        self.lifetime = canonical(metric).lifetime
+        self.is_total = isinstance(self.reducer, reducers.Sums)
+        self.spelling: tuple[Any, ...] = ()
+        self.buffer: list[Any] = []
+        self.limit = _MOST_BUFFERED
+        self.held: Part = None
+        self.skipped: Any = 0
+        self.unsent: Increment | None = None
+        self.gained: float = 0
+        self.is_updated = False
+        self._elements = 0
+        self._lock = lock
+
+    def append(self, captured: Any) -> None:
+        """Buffers what `capture` returned."""
+        self.is_updated = True
+        self.buffer.append(captured)
+        if type(captured) not in (float, int):
+            self._elements += size_of(captured)
+        if len(self.buffer) >= self.limit or self._elements > MOST_ELEMENTS:
+            self.make_room()
+
+    def make_room(self) -> None:
+        """Folds the buffer, but for the newest arrays, which a device may still be computing."""
+        with self._lock:
+            elements, count = self._elements, len(self.buffer)
+            self.fold(count // 2 if elements else count)
+            self._elements = elements and sum(map(size_of, self.buffer))
+
+    def fold(self, count: int | None = None) -> None:
+        """Folds the oldest buffered ticks, by default all."""
+        ticks = self.buffer[:count]
+        if not ticks:
+            return
+        del self.buffer[: len(ticks)]
+        self._elements = 0
+        try:
+            folded = self._folded(ticks)
+        except KeyboardInterrupt:  # it may have been waiting for a device
+            self.buffer[:0] = ticks
+            raise
+        self.absorb(*folded)
+
+    def absorb(self, part: Part, skipped: Any) -> None:
+        """Takes in values that came after all that it holds."""
+        reducer, earlier, unsent = self.reducer, self.held, self.unsent
+        self.held = reducer.then(earlier, part)
+        self.skipped = self.skipped + skipped
+        if unsent is not None:
+            if reducer.is_snapshot:
+                new = None
+            else:
+                new = self.held if unsent.part is earlier else reducer.then(unsent.part, part)
+            if new is not None or any_skipped(skipped):
+                self.unsent = Increment(new, unsent.skipped + skipped)
+        if self.is_total and part is not None:
+            self.gained += reducer.value(part)
+        # A fold copies all kept values, so folds grow rarer as those grow.
+        self.limit = max(_MOST_BUFFERED, reducer.length(self.held))
+
+    def report(self, into: HostResults, end: float | None = None) -> None:
+        """Adds the results of what was folded. `end` is the time, if the interval ends now."""
+        self.reducer.report(self.held, into)
+        if any_skipped(self.skipped):
+            into.values[f"{keys.NONFINITE}/{self.key}"] = self.skipped
+
+    def clear(self, now: float) -> None:
+        """Starts a new interval."""
+        self.skipped = self.gained = 0
+        if not self.lifetime:
+            self.held, self.is_updated = None, False
+
+    def _folded(self, ticks: list[Any]) -> tuple[Part, Any]:
+        return self.reducer.fold(ticks, self.held)

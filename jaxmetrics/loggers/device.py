@@ -1,0 +1,135 @@
+"""Keys that keep a metric's own state, as one row of a group's arrays, and so merge exactly."""
+
+import base64
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics.core import kernels
+from jaxmetrics.core.axes import unsharded, vmap_over
+from jaxmetrics.core.exact import Count, select
+from jaxmetrics.core.group import Group
+from jaxmetrics.core.layout import Entry, Layout
+from jaxmetrics.core.metric import Metric, State
+from jaxmetrics.core.metrics import Metrics, groups_of, merged_over
+from jaxmetrics.core.packing import Arrays
+from jaxmetrics.core.protocol import InputMetric, Wrapper
+from jaxmetrics.core.recipe import Recipe
+from jaxmetrics.core.results import HostResults, Readings
+from jaxmetrics.host.results import fetch
+from jaxmetrics.loggers.metrics import DeviceState
+from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.stats.by import By
+from jaxmetrics.stats.ema import Average, Ema
+from jaxmetrics.stats.last import _Newest
+from jaxmetrics.stats.ring import Ring
+
+_CLOCKS = {_Newest: "age", Ring: "ticks"}
+
+
+class Taken(NamedTuple):
+    """A group's state, apart from its non-finite counts, in buffers of its own."""
+
+    group: Group
+    nonfinite: Count
+
+    def rows(self) -> Iterator[tuple[str, Part, Any]]:
+        """Waits for the device, and yields each key's part and non-finite count."""
+        arrays, counts = fetch(self.group.arrays), fetch(self.nonfinite).exact()
+        for key, row in self.group.layout.rows.items():
+            part = {name: array[row : row + 1].copy() for name, array in arrays.items()}
+            yield key, part, counts[row] if counts.ndim > 1 else int(counts[row])
+
+
+@jax.jit
+def take(metrics: Metrics) -> list[Taken]:
+    """Starts copying a state whose leading axes all have size 1."""
+
+    def take_group(group: Group) -> Taken:
+        def take_row(arrays: Arrays) -> tuple[Arrays, Count]:
+            row = group.recipe.unpack(arrays)
+            return group.recipe.packing.pack(row._replace(nonfinite=Count.zero())), row.nonfinite
+
+        rank = 1 + len(group.recipe.metric.shape)
+        arrays, nonfinite = vmap_over(take_row, rank)(unsharded(group.arrays))
+        return Taken(Group(jax.tree.map(jax.numpy.copy, arrays), group.layout), nonfinite)
+
+    return list(map(take_group, groups_of(merged_over(metrics, None))))
+
+
+def device_state(recipe: Recipe) -> DeviceState:
+    metric = recipe.metric
+    return DeviceState(metric, recipe.replicated, str(recipe.dtype), lifetime=metric.lifetime)
+
+
+class States(Reducer):
+    """For a `DeviceState`."""
+
+    def __init__(self, key: str, metric: Any) -> None:
+        super().__init__(key, metric)
+        self.recipe = Recipe(metric.metric, metric.replicated, np.dtype(metric.dtype))
+        self.layout = Layout(self.recipe, (Entry(key, metric.metric, (key,)),))
+        self.is_snapshot = metric.lifetime or isinstance(metric.metric, Ema)
+
+    def capture(self, *values: Any) -> Any:
+        raise ValueError(
+            f"Key {self.key!r} is a {self.recipe.metric!r} from log_metrics, so it takes no values "
+            "on the host. Feed its Metrics state, or use another key."
+        )
+
+    def report(self, part: Part, into: HostResults) -> None:
+        arrays = kernels.empty(self.recipe, 1) if part is None else part
+        with np.errstate(all="ignore"):
+            Readings(fetch(kernels.read(self.recipe, arrays)), self.layout).on_host(into)
+
+    def encode(self, part: Part) -> Any:
+        return {name: base64.b64encode(array.tobytes()).decode() for name, array in part.items()}
+
+    def decode(self, stored: Any) -> Part:
+        return {
+            name: np.frombuffer(base64.b64decode(stored[name]), like.dtype).reshape(like.shape)
+            for name, like in kernels.empty(self.recipe, 1).items()
+        }
+
+    def _then(self, earlier: Part, later: Part) -> Part:
+        return fetch(kernels.then(_joining(self.recipe), earlier, later))
+
+    def _pool(self, parts: list[Part]) -> Part:
+        return fetch(functools.reduce(functools.partial(kernels.merge, self.recipe), parts))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Aging(Wrapper):
+    """Joins the intervals of a metric that does not say how, but may hold an ordered state.
+
+    `merge` is for states that ran side by side, so the earlier one is first made older.
+    """
+
+    metric: Metric
+
+    def then(self, earlier: State, later: State) -> State:
+        def aged(old: Any, new: Any) -> Any:
+            if isinstance(old, Average):
+                return select(new.started, jax.tree.map(jax.numpy.zeros_like, old), old)
+            if clock := _CLOCKS.get(type(old)):
+                return old._replace(**{clock: getattr(old, clock) + getattr(new, clock)})
+            return old
+
+        ordered = (Average, *_CLOCKS)
+        earlier = jax.tree.map(aged, earlier, later, is_leaf=lambda x: isinstance(x, ordered))
+        return self.merge(earlier, later)
+
+
+@functools.lru_cache(maxsize=1024)
+def _joining(recipe: Recipe) -> Recipe:
+    """Whose `then` joins this recipe's intervals."""
+    metric: Any = recipe.protocol
+    while type(metric).then in (Wrapper.then, By.then):
+        metric = metric.inner
+    if type(metric).then is not InputMetric.then:
+        return recipe
+    return dataclasses.replace(recipe, metric=_Aging(recipe.metric))

@@ -1,0 +1,96 @@
+"""`Derived` keys. A key's part is its function, which so reaches a parent as values do."""
+
+import contextlib
+import dataclasses
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics.core.derived import Derived, DerivedReadings, derive
+from jaxmetrics.core.results import HostResults
+from jaxmetrics.host.results import fetch
+from jaxmetrics.loggers.metrics import Formula
+from jaxmetrics.loggers.reducers import Part, Reducer
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Comes out of a pickle as None if it cannot be pickled, or found again."""
+
+    call: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with contextlib.suppress(Exception):
+            return _unpickled, (pickle.dumps(self.call),)
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> "Function":
+        return self
+
+
+def _unpickled(pickled: bytes) -> Function | None:
+    with contextlib.suppress(AttributeError, ImportError):
+        return Function(pickle.loads(pickled))
+    return None
+
+
+def formula_for(key: str, derived: Derived) -> Formula:
+    """For a key whose inputs have their full names."""
+    starts = [0, *(at + 1 for at, letter in enumerate(key) if letter == "/")]
+    start = max(at for at in starts if all(name.startswith(key[:at]) for name in derived.keys))
+    return Formula(key[start:], tuple(name[start:] for name in derived.keys), lifetime=True)
+
+
+class Functions(Reducer):
+    """For a `Formula`."""
+
+    def capture(self, value: Any, /) -> Any:
+        raise ValueError(f"Key {self.key!r} is Derived, so it takes no values. Use another key.")
+
+    def placed(self, part: Part) -> Derived | None:
+        """With the full names of its inputs, unless it lacks its function or their parent."""
+        if part is None or not f"/{self.key}".endswith(f"/{self.metric.path}"):
+            return None
+        parent = self.key.removesuffix(self.metric.path)
+        return Derived(part.call, *(parent + name for name in self.metric.inputs))
+
+    def report(self, part: Part, into: HostResults) -> None:
+        """Nothing, since its inputs come first: see `add_derived`."""
+
+    def encode(self, part: Part) -> Any:
+        return part
+
+    decode = encode
+
+    def _then(self, earlier: Part, later: Part) -> Part:
+        return later
+
+
+def overlaps(name: str, others: Iterable[str]) -> bool:
+    """Whether a name is at, above or under one of the others."""
+    return any(f"{name}/".startswith(f"{x}/") or x.startswith(f"{name}/") for x in others)
+
+
+def add_derived(
+    formulas: Mapping[str, Derived | None], read: Set[str], unread: Set[str], into: HostResults
+) -> list[str]:
+    """Adds the results of the formulas whose input keys were all read, and returns the others."""
+    ready = {key: each for key, each in formulas.items() if each is not None}
+    for _ in formulas:  # a formula that drops out may take others with it
+        known, missing = {*read, *ready}, unread - ready.keys()
+        ready = {
+            key: each
+            for key, each in ready.items()
+            if all(overlaps(name, known) and not overlaps(name, missing) for name in each.keys)
+        }
+    wanted = {name for each in ready.values() for name in each.keys}
+    inputs = {
+        key: jnp.asarray(np.asarray(value, np.float64))
+        for key, value in into.values.items()
+        if overlaps(key, wanted)
+    }
+    DerivedReadings(fetch(derive(tuple(ready.items()), inputs))).on_host(into)
+    return [key for key in formulas if key not in ready]

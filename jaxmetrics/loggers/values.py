@@ -1,0 +1,247 @@
+"""Takes hold of logged values at once, and reads them later as float64 observations."""
+
+import dataclasses
+import math
+import struct
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics.core.exact import Array
+from jaxmetrics.core.feeds import Feed
+from jaxmetrics.core.values import (
+    Input,
+    Leading,
+    Masked,
+    Weighted,
+    align,
+    as_numbers,
+    flatten_inputs,
+)
+
+MOST_ELEMENTS = 2**20  # that a key buffers
+
+SCALARS: dict[type, type] = {
+    **dict.fromkeys([float, np.float64, np.float32, np.float16], float),
+    **dict.fromkeys([int, bool, np.bool_, np.int64, np.int32, np.uint8, np.uint32], int),
+}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Deferred:
+    """A private copy of an array, which may still be on its way on a device."""
+
+    array: Array
+    masks: tuple[Array, ...] = ()
+    weights: tuple[Array, ...] = ()
+    skipped: tuple["Deferred", ...] = ()  # counts of values that were left out earlier
+
+    def elements(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Those that count, and their weights if they have any."""
+        array = np.asarray(self.array)
+        if not (self.masks or self.weights):
+            return array.reshape(-1), None
+        weights = product(self.weights, array.shape)
+        wanted = all_of(self.masks, array.shape) & (weights != 0)
+        return array[wanted], weights[wanted] if self.weights else None
+
+
+Captured = float | int | Deferred
+
+
+def all_of(masks: tuple[Array, ...], shape: tuple[int, ...]) -> np.ndarray:
+    wanted = np.ones(shape, bool)
+    for mask in masks:
+        wanted &= np.asarray(mask) != 0
+    return wanted
+
+
+@np.errstate(all="ignore")
+def product(weights: tuple[Array, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """NaN where any is negative, since two of those must not make a valid weight."""
+    total = np.ones(shape)
+    for weight in (np.asarray(each, np.float64) for each in weights):
+        total *= np.where(weight < 0, np.nan, weight)
+    return total
+
+
+def copied(key: str, array: Array) -> Array:
+    """A copy that outlives a donation or a change in place. It does not wait for the device."""
+    if not isinstance(array, jax.Array):
+        return array.copy()
+    refuse_tracer(key, array)
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise ValueError(
+            f"The value of {key!r} spans several processes. Log this process's part, or feed it "
+            "to a Metrics state and pass that to log_metrics."
+        )
+    # A jitted copy is quicker, but blocks once a few dozen are queued behind a running step.
+    return refuse_tracer(key, jax.device_put(array, may_alias=False))
+
+
+def refuse_tracer(key: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"Key {key!r} got a tracer: a host logger cannot run inside jit, grad, vmap or scan. "
+            "Return the value and log it outside, or update a jaxmetrics.Metrics state inside."
+        )
+    return value
+
+
+def as_input(key: str, value: Any) -> Input:
+    """An array, with the masks and weights around it. A list is one array."""
+    inner = value
+    while isinstance(inner, Masked | Weighted):
+        inner = inner.value
+    array = inner if isinstance(inner, np.ma.MaskedArray) else _array(key, inner)
+    if inner is value and array is not inner:
+        return Input(key, array)
+    return flatten_inputs(with_value(value, lambda _: array), key=key)[key]
+
+
+def with_value(wrapped: Any, change: Any) -> Any:
+    """Applies a function to what is inside any `Masked` and `Weighted`."""
+    if isinstance(wrapped, Masked | Weighted):
+        return dataclasses.replace(wrapped, value=with_value(wrapped.value, change))
+    return change(wrapped)
+
+
+def transformed(key: str, wrapped: Any, transform: Any) -> Any:
+    return with_value(wrapped, lambda value: transform(refuse_tracer(key, value)))
+
+
+def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
+    """A number, or an array whose every element is an observation."""
+    if convert := SCALARS.get(type(value)):
+        return convert(value)
+    if type(value) is np.ndarray or isinstance(value, jax.Array):
+        return Deferred(copied(key, _array(key, value)))
+    given = as_input(key, value)
+    if given.weights and not weighs:
+        raise TypeError(
+            f"Key {key!r} got a Weighted value, but its metric cannot weigh. Give it a plain or "
+            "Masked value, or use a mean, a sum or an EMA without a window."
+        )
+    array = copied(key, _array(key, given.value))
+
+    def fitted(noun: str, each: Any) -> Array:
+        ranks = set(range(array.ndim + 1)) if isinstance(each, Leading) else {array.ndim}
+        numbers = copied(key, _array(key, each.array if isinstance(each, Leading) else each))
+        return align(f"The {noun} of {key!r}", numbers, array.shape, ranks)
+
+    def all_fitted(noun: str, arrays: tuple[Any, ...]) -> tuple[Array, ...]:
+        return tuple(fitted(noun, each) for each in arrays)
+
+    skipped = tuple(Deferred(fitted("count", x), all_fitted("mask", m)) for x, m in given.skipped)
+    masks, weights = all_fitted("mask", given.masks), all_fitted("weight", given.weights)
+    return Deferred(array, masks, weights, skipped)
+
+
+def skipped_earlier(captured: Iterable[Captured]) -> int:
+    counts = (x for each in captured if isinstance(each, Deferred) for x in each.skipped)
+    return sum(int(each.elements()[0].sum()) for each in counts)
+
+
+def _array(key: str, value: Any) -> Array:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
+    for leaf in jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]:
+        refuse_tracer(key, leaf)
+    try:
+        return as_numbers(key, value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"Key {key!r} takes a real number or an array of them, but got {value!r:.80}. Log a "
+            "dict's values under keys of their own, and other things with reduce=None."
+        ) from None
+
+
+def capture_item(key: str, item: Any) -> Any:
+    """Anything, with the arrays and plain containers in it copied."""
+    if convert := SCALARS.get(type(item)):
+        return item if isinstance(item, bool) else convert(item)
+    return _map_arrays(item, lambda array: copied(key, array))
+
+
+def on_host(item: Any) -> Any:
+    """An item with its arrays as NumPy's, and those without axes as Python numbers."""
+    return _map_arrays(item, lambda array: np.asarray(array) if array.ndim else array.item())
+
+
+def _map_arrays(item: Any, change: Any) -> Any:
+    if isinstance(item, np.ndarray | np.generic | jax.Array):
+        return change(item)
+    if type(item) is dict:
+        return {name: _map_arrays(each, change) for name, each in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(_map_arrays(each, change) for each in item)
+    return item
+
+
+def size_of(captured: Any) -> int:
+    """How many numbers a buffered value holds."""
+    if isinstance(captured, tuple | list | dict):
+        return sum(map(size_of, captured.values() if isinstance(captured, dict) else captured))
+    array = captured.array if isinstance(captured, Deferred) else captured
+    return array.size if isinstance(array, np.ndarray | jax.Array | Feed) else 1
+
+
+def as_float64(captured: Captured) -> np.ndarray:
+    """A value in its own shape, with 0 where it is masked."""
+    if isinstance(captured, Deferred):
+        array = np.asarray(captured.array).astype(np.float64)
+        return np.where(all_of(captured.masks, array.shape), array, 0.0)
+    return np.array(math.inf if abs(captured) > sys.float_info.max else captured, np.float64)
+
+
+class Finite(NamedTuple):
+    """The finite numbers of some ticks, oldest first, and how many others there were."""
+
+    values: np.ndarray
+    skipped: int = 0
+    ticks: np.ndarray | None = None  # each value's, if that is not one apiece
+    weights: np.ndarray | None = None
+
+
+def observe(buffered: list[Captured]) -> Finite:
+    ticks, weights, earlier = None, None, 0
+    try:
+        values = np.frombuffer(struct.pack(f"{len(buffered)}d", *buffered))
+    except struct.error:
+        earlier = skipped_earlier(buffered)
+        pairs = [
+            each.elements() if isinstance(each, Deferred) else (as_float64(each)[None], None)
+            for each in buffered
+        ]
+        values = np.concatenate([array.astype(np.float64) for array, _ in pairs])
+        ticks = np.repeat(np.arange(len(pairs)), [array.size for array, _ in pairs])
+        if any(each is not None for _, each in pairs):
+            weights = np.concatenate([np.ones(x.size) if w is None else w for x, w in pairs])
+            values[~np.isfinite(weights)] = np.nan
+    finite = np.isfinite(values)
+    skipped = values.size - int(np.count_nonzero(finite))
+    if not skipped:
+        return Finite(values, earlier, ticks, weights)
+    others = (each if each is None else each[finite] for each in (ticks, weights))
+    return Finite(values[finite], earlier + skipped, *others)
+
+
+def integer_total(buffered: list[Any]) -> int | None:
+    """The exact sum of the finite values, if they are all integers."""
+    if type(buffered[0]) is int and set(map(type, buffered)) == {int}:
+        return sum(buffered)
+    total = 0
+    for each in buffered:
+        if isinstance(each, int):
+            total += each
+        elif not isinstance(each, Deferred):
+            if math.isfinite(each):
+                return None
+        elif each.array.dtype.kind in "biu" and not each.weights:
+            total += sum(each.elements()[0].tolist())
+        elif observe([each]).values.size:
+            return None
+    return total
