@@ -144,10 +144,11 @@ def _sign_of_several_runs(curve: Curve) -> str | None:
             "goes back and repeats steps, so its curve may mix two runs. Give each run its own "
             "folder, or pass resume_step= when restarting."
         )
-    replaced = np.sum((steps[1:] == steps[:-1]) & (values[1:] != values[:-1]))
-    if replaced > max(_FEW_REPEATS, len(steps) / 4):
+    repeats = steps[1:] == steps[:-1]
+    contested = np.unique(steps[1:][repeats & (values[1:] != values[:-1])])
+    if len(contested) > max(_FEW_REPEATS, (len(steps) - repeats.sum()) / 2):
         return (
-            f"has several values at one step, and only the last is kept: {replaced:,} of "
+            f"has several values at most steps, and only the last is kept: {repeats.sum():,} of "
             f"{len(steps):,} are left out. If they are seeds, give each its own file or run=."
         )
     return None

@@ -261,7 +261,7 @@ def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, recwarn):
     assert jm.read_runs(tmp_path / "one.csv")["return"].tolist() == [0, 1, 2, 3, 9]
     assert not recwarn
     (tmp_path / "two.csv").write_text("\n".join(["step,seed,return", *rows]))
-    with pytest.warns(UserWarning, match="several values at one step.*5 of 10 are left out"):
+    with pytest.warns(UserWarning, match="several values at most steps.*5 of 10 are left out"):
         jm.read_runs(tmp_path / "two.csv")
 
 
