@@ -7,6 +7,7 @@ import pytest
 
 import jaxmetrics as jm
 from tests.catalogue import CASES, ema, of_valid, summary
+from tests.stats.tasks.cases import CASES as TASK_CASES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,11 +37,8 @@ def test_the_laws_hold_with_weights(metric, reference):
 def test_the_sweep_covers_the_whole_catalogue():
     exported = [getattr(jm, name) for name in jm.__all__]
     catalogue = {x for x in exported if isinstance(x, type) and issubclass(x, jm.Metric)}
-    assert {type(case.metric) for case in CASES.values()} == catalogue - {
-        jm.Metric,
-        jm.InputMetric,
-        jm.By,
-    }
+    swept = {type(case.metric) for case in (CASES | TASK_CASES).values()}
+    assert swept == catalogue - {jm.Metric, jm.InputMetric, jm.By}  # test_by.py sweeps the last
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,9 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.stats.tasks import inputs
-from jaxmetrics.stats.tasks.ranking import rank_of
+from jaxmetrics.stats.tasks.ranking import rank_of, top_class
+
+_FEW_CLASSES = 16  # with more, the two passes of `rank_of` vectorize, and beat one of `top_class`
 
 
 @final
@@ -18,22 +20,24 @@ class Accuracy(inputs.TaskMetric):
 
     Of equal scores the lower class comes first, as in `argmax`, so constant logits score as always
     guessing the first `top_k` classes does. The scores are never sorted, gathered or copied, so
-    their last axis may be a sharded vocabulary.
+    their last axis may be a sharded vocabulary. For F1 and a confusion matrix, see
+    `Classification`.
 
-    A score of -inf is valid. An example counts as non-finite if it has a NaN or +inf, only -inf, or
-    a label out of range. Masks and weights are shaped like the labels.
+    A score of -inf is valid. An example is skipped, and counted as non-finite, if it has a NaN or
+    +inf, only -inf, or a label out of range. Masks and weights are shaped like the labels.
 
-    >>> metrics = jm.Metrics({"top2": jm.Accuracy("logits", "labels", top_k=2)})
-    >>> logits = jnp.array([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]])
-    >>> jm.summarize(metrics.update({"logits": logits, "labels": jnp.array([1, 2])}))
-    {'top2': 0.5}
-
-    Attributes:
+    Args:
         predictions: The name of a value, relative to the dict in which this is declared: integer
             classes shaped like the labels, or scores with one more, last axis of classes.
         labels: The name of the true classes, from 0: bools, integers or whole floats.
         top_k: How many of the highest scores count as predicted.
         threshold: For binary scores shaped like the labels: those above it predict class 1.
+
+    Example:
+        >>> metrics = jm.Metrics({"top2": jm.Accuracy("logits", "labels", top_k=2)})
+        >>> logits = jnp.array([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]])
+        >>> jm.summarize(metrics.update({"logits": logits, "labels": jnp.array([1, 2])}))
+        {'top2': 0.5}
     """
 
     predictions: keys.Key
@@ -74,6 +78,9 @@ class Accuracy(inputs.TaskMetric):
                 f"{scores.shape[-1]} classes. Lower top_k, or put the classes on the last axis."
             )
         labels, is_known = inputs.class_index(labels, scores.shape[-1])
+        if self.top_k == 1 and scores.shape[-1] <= _FEW_CLASSES:
+            predicted, is_usable = top_class(scores)
+            return inputs.nan_unless(is_known & is_usable, predicted == labels)
         ahead, is_usable = rank_of(scores, labels)
         return inputs.nan_unless(is_known & is_usable, ahead < self.top_k)
 

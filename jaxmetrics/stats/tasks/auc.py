@@ -16,11 +16,11 @@ from jaxmetrics.core.values import as_floats
 from jaxmetrics.stats.tasks import inputs
 from jaxmetrics.stats.tasks.table import TableMetric
 
-# A logit's size has 128 bins for each doubling, except from 2 to 32. The scores of rare classes
-# crowd there, so bins stay as narrow as they are below 2. Stored states depend on all of this.
-_SMALLEST, _EVEN_FROM, _EVEN_TO, _LARGEST = 2.0**-19, 2.0, 32.0, 2.0**12
-_PER_UNIT = 64
-_EACH_SIDE = 20 * 128 + 30 * _PER_UNIT + 7 * 128
+# A logit's size has 128 bins for each doubling, except from 1 to 32. The scores of rare classes
+# crowd there, so bins stay as narrow as they are below 1. Stored states depend on all of this.
+_SMALLEST, _EVEN_FROM, _EVEN_TO, _LARGEST = 2.0**-19, 1.0, 32.0, 2.0**12
+_PER_UNIT = 256
+_EACH_SIDE = 19 * 128 + 31 * _PER_UNIT + 7 * 128
 _ROUNDING = 1e-6  # of the sums in `compute`
 
 
@@ -29,9 +29,9 @@ def _bits(x: Array) -> Array:
 
 
 def _like_logit(probabilities: Array) -> Array:
-    """Close to the logit in base 2, since a float's bits are close to its logarithm."""
+    """Close to the logit in base 4, since a float's bits are close to its logarithm."""
     nearer_end = jnp.abs(jnp.minimum(probabilities, 1 - probabilities))
-    size = (_bits(np.float32(0.5)) - _bits(nearer_end)).astype(np.float32) * 2.0**-23
+    size = (_bits(np.float32(0.5)) - _bits(nearer_end)).astype(np.float32) * 2.0**-24
     return jnp.where(probabilities < 0.5, -size, size)
 
 
@@ -49,26 +49,29 @@ def _bin(logits: Array) -> Array:
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Auc(TableMetric):
-    """A dict of `roc`, `average_precision` and `roc_error`, for binary labels, in 168 KiB.
+    """How well scores rank positives above negatives: the ROC area and the average precision.
 
-    `roc` is the area under the ROC curve, and NaN unless both classes occur. Scores that share a
-    bin count as tied, and the exact area is always within `roc_error` of it. Logits are told apart
-    if they differ by 0.8% of their size, or by 1/64 from 2 to 32, for sizes from 2e-6 to 4,096.
-    `average_precision` is NaN with no positive label. For multi-label scores, set `shape`.
+    The result is a dict of `roc`, `average_precision` and `roc_error`. Scores are counted in fixed
+    bins, which take 352 KiB, and those in one bin count as tied. The exact area is always within
+    `roc_error` of `roc`. Logits are told apart if they differ by 0.8% of their size, for sizes from
+    2e-6 to 4,096, and from 1 to 32 if they differ by 1/256.
 
-    An example counts as non-finite if its label is not 0 or 1, its logit is NaN or +inf, or its
-    probability is outside [0, 1].
+    `roc` is NaN unless both classes occur, and `average_precision` with no positive label. An
+    example counts as non-finite if its label is not 0 or 1, its logit is NaN or +inf, or its
+    probability is outside [0, 1]. For multi-label scores, set `shape=(labels,)`. For scores at one
+    threshold, see `Classification`.
 
-    >>> metrics = jm.Metrics({"auc": jm.Auc("logit", "label", from_logits=True)})
-    >>> values = {"logit": jnp.array([-2.0, 0.5, 0.1, 3.0]), "label": jnp.array([0, 0, 1, 1])}
-    >>> jm.summarize(metrics.update(values))["auc"]["roc"]
-    0.75
-
-    Attributes:
+    Args:
         scores: The name of a value, relative to the dict in which this is declared: the scores of
             class 1, shaped like the labels.
         labels: The name of the true classes: bools, integers or whole floats.
         from_logits: True for logits or other margins, and False for probabilities.
+
+    Example:
+        >>> metrics = jm.Metrics({"auc": jm.Auc("logit", "label", from_logits=True)})
+        >>> values = {"logit": jnp.array([-2, 0.5, 0.1, 3]), "label": jnp.array([0, 0, 1, 1])}
+        >>> jm.summarize(metrics.update(values))["auc"]["roc"]
+        0.75
     """
 
     scores: keys.Key

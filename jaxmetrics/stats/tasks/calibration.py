@@ -33,26 +33,27 @@ class _Errors(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calibration(inputs.TaskMetric):
-    """A dict of `ece`, the expected calibration error, and `brier`, the Brier score.
+    """Whether probabilities can be believed: the expected calibration error and Brier score.
 
-    `ece` is the gap between the mean confidence and the share that came true, averaged over equal
-    bins of confidence by their weight. A bin includes its upper edge. The confidence is that of the
-    top class, or of class 1 for binary scores. `brier` is the squared error summed over the
-    classes, and halved if there are two, as in scikit-learn.
+    The result is a dict. `ece` is the gap between the mean confidence and the share that came true,
+    averaged over equal bins of confidence by their weight. A bin includes its upper edge. The
+    confidence is that of the top class, or of class 1 for binary scores. `brier` is the squared
+    error summed over the classes, and halved if there are two, as in scikit-learn.
 
     Ties, non-finite scores, masks and weights are as in `Accuracy`. A probability outside [0, 1]
     counts as non-finite too.
 
-    >>> metrics = jm.Metrics({"fit": jm.Calibration("p", "label", from_logits=False)})
-    >>> jm.summarize(metrics.update({"p": jnp.full(2, 0.75), "label": jnp.array([0, 1])}))
-    {'fit': {'brier': 0.3125, 'ece': 0.25}}
-
-    Attributes:
+    Args:
         scores: The name of a value, relative to the dict in which this is declared: the scores of
             class 1 shaped like the labels, or scores with one more, last axis of classes.
         labels: The name of the true classes, from 0: bools, integers or whole floats.
         from_logits: True for logits, and False for probabilities.
         bins: How many bins part the range from 0 to 1.
+
+    Example:
+        >>> metrics = jm.Metrics({"fit": jm.Calibration("p", "label", from_logits=False)})
+        >>> jm.summarize(metrics.update({"p": jnp.full(2, 0.75), "label": jnp.array([0, 1])}))
+        {'fit': {'brier': 0.3125, 'ece': 0.25}}
     """
 
     scores: keys.Key

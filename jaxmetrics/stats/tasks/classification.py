@@ -21,29 +21,34 @@ _MOST_CLASSES = 8192  # whose matrix takes 512 MiB
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Classification(TableMetric):
-    """A dict of `accuracy`, `precision`, `recall`, `f1`, `iou`, `by_class` and `confusion`.
+    """Precision, recall, F1 and IoU, with the confusion matrix that they come from.
 
-    `by_class` has the last four scores for each class, NaN where undefined: arrays if `classes` is
-    a count, or a key for each name. The scores at the top are their macro means over the classes
-    that occur as a label or a prediction, with 0 for an undefined one. `confusion` has a row for
-    each label and a column for each prediction. It sums weights, so it is in floats; without
-    weights they are exact counts, up to 2^46 in a cell.
+    The result is a dict. `precision`, `recall`, `f1` and `iou` are macro means over the classes
+    that occur as a label or a prediction, with 0 for an undefined score; `accuracy` is over all
+    examples. `by_class` has the four scores of each class, NaN where undefined: arrays if `classes`
+    is a count, or a key for each name. `confusion` has a row for each label and a column for each
+    prediction. It sums weights, so it is in floats, but counts are exact up to 2^46 in a cell.
 
-    Ties, non-finite scores, masks and weights are as in `Accuracy`. A predicted class that is out
-    of range counts as non-finite too.
+    Ties, non-finite scores, masks and weights are as in `Accuracy`, which is the one to use for a
+    vocabulary. A predicted class that is out of range counts as non-finite too. To score a binary
+    model without choosing a threshold, see `Auc`.
 
-    >>> metrics = jm.Metrics({"pets": jm.Classification("guess", "truth", ("cat", "dog"))})
-    >>> values = {"guess": jnp.array([0, 1, 1, 1]), "truth": jnp.array([0, 0, 1, 1])}
-    >>> pets = jm.summarize(metrics.update(values))["pets"]
-    >>> pets["accuracy"], pets["by_class"]["recall"], pets["confusion"].tolist()
-    (0.75, {'cat': 0.5, 'dog': 1.0}, [[1.0, 1.0], [0.0, 2.0]])
-
-    Attributes:
+    Args:
         predictions: The name of a value, relative to the dict in which this is declared: integer
             classes shaped like the labels, or scores with one more, last axis of classes.
         labels: The name of the true classes, from 0: bools, integers or whole floats.
         classes: How many there are, from 2 to 8,192, or their distinct names in order.
         threshold: For binary scores shaped like the labels: those above it predict class 1.
+
+    Example:
+        >>> metrics = jm.Metrics({"pets": jm.Classification("guess", "truth", ("cat", "dog"))})
+        >>> values = {"guess": jnp.array([0, 1, 1, 1]), "truth": jnp.array([0, 0, 1, 1])}
+        >>> pets = jm.summarize(metrics.update(values))["pets"]
+        >>> pets["accuracy"], pets["by_class"]["recall"]
+        (0.75, {'cat': 0.5, 'dog': 1.0})
+        >>> pets["confusion"]
+        array([[1., 1.],
+               [0., 2.]])
     """
 
     predictions: keys.Key

@@ -38,13 +38,15 @@ def top_class(scores: Array) -> tuple[Array, Array]:
     """The class that comes first, and whether its row is usable, by the rules of `rank_of`."""
     bits, infinity = _bits(scores)
     classes = lax.broadcasted_iota(np.int32, bits.shape, bits.ndim - 1)
-    # Where any score is positive the best has the highest bits, and otherwise the lowest.
-    highest, least = _over_classes((bits, lax.max), (bits, lax.min))
-    best, order = _order(jnp.where(highest >= 0, highest, least)), _order(bits)
-    first, lowest = _over_classes(
-        (jnp.where(order == best[..., None], classes, bits.shape[-1]), lax.min), (order, lax.min)
-    )
-    return first, (best < infinity) & (lowest >= -infinity) & (best > -infinity)
+    order = _order(bits)
+    order = jnp.where(order < -infinity, infinity, order)  # so that a negative NaN wins too
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        keeps_a = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.max(a[0], b[0]), lax.select(keeps_a, a[1], b[1])
+
+    best, first = lax.reduce((order, classes), (-infinity, np.int32(0)), better, (bits.ndim - 1,))
+    return first, abs(best) < infinity
 
 
 def _bits(scores: Array) -> tuple[Array, Array]:

@@ -23,33 +23,34 @@ class _Spread(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """Any one spread follows from the others and `products`, but only through a cancellation."""
-
     predictions: _Spread
     targets: _Spread
-    errors: _Spread
     products: Total  # Σ w (prediction - its centre) (target - its centre)
-    absolute: Quotient
+    absolute_error: Total
+    squared_error: Total
+    weight: Total
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Regression(TaskMetric):
-    """A dict of `mse`, `rmse`, `mae`, `r2`, `explained_variance` and `pearson`.
+    """How close predictions come to real-valued targets: errors, R² and correlation.
 
-    The last three come from deviations about the means, so a large offset does them no harm. They
-    are NaN for constant targets, and `pearson` for constant predictions too. All elements are
-    pooled; to score several outputs apart, set `shape`.
+    The result is a dict of `mse`, `rmse`, `mae`, `r2`, `explained_variance` and `pearson`. The last
+    three come from deviations about the means, so a large offset does them no harm. They are NaN
+    for constant targets, and `pearson` for constant predictions too. All elements are pooled; to
+    score several outputs apart, set `shape`. For the moments of one value, see `Summary`.
 
-    >>> metrics = jm.Metrics({"fit": jm.Regression("guess", "truth")})
-    >>> values = {"guess": 1e6 + jnp.array([1.0, 3.0]), "truth": 1e6 + jnp.array([0.0, 4.0])}
-    >>> fit = jm.summarize(metrics.update(values))["fit"]
-    >>> fit["mse"], fit["r2"]
-    (1.0, 0.75)
-
-    Attributes:
+    Args:
         predictions: The name of a value, relative to the dict in which this is declared.
         targets: The name of the true values, which have the same shape.
+
+    Example:
+        >>> metrics = jm.Metrics({"fit": jm.Regression("guess", "truth")})
+        >>> values = {"guess": 1e6 + jnp.array([1, 3]), "truth": 1e6 + jnp.array([0, 4])}
+        >>> fit = jm.summarize(metrics.update(values))["fit"]
+        >>> fit["mse"], fit["r2"]
+        (1.0, 0.75)
     """
 
     predictions: keys.Key
@@ -63,58 +64,70 @@ class Regression(TaskMetric):
                 f"it got predictions of shape {predictions.shape} and targets of shape "
                 f"{targets.shape}. Give them one shape, as with predictions[..., 0]."
             )
-        predictions, targets = super().prepare(predictions, targets)
-        return predictions, targets, predictions - targets
+        return super().prepare(predictions, targets)
 
     def init(self) -> _Fit:
-        none = _Spread(Total.zero(), Total.zero())
-        return _Fit(none, none, none, Total.zero(), Quotient.zero())
+        zero = Total.zero()
+        return _Fit(_Spread(zero, zero), _Spread(zero, zero), zero, zero, zero, zero)
 
     def measure(self, batch: Batch) -> _Fit:
-        terms = [operator.itemgetter(at) for at in range(3)]
-        negated = [lambda x, term=term: -term(x) for term in terms]
-        found = batch.reduce(sums=[lambda x: abs(x[2]), *terms], maxima=[*negated, *terms])
-        absolute = Quotient.of(found)
-        predictions, targets, errors = (
-            _Spread(*centred(batch, Quotient(total, absolute.weight), -lowest, highest, term))
-            for term, total, lowest, highest in zip(
-                terms, found.sums[1:], found.maxima[:3], found.maxima[3:], strict=True
-            )
+        sides = [operator.itemgetter(0), operator.itemgetter(1)]
+        found = batch.reduce(
+            sums=[*sides, lambda x: abs(x[0] - x[1]), lambda x: (x[0] - x[1]) ** 2],
+            maxima=[*sides, lambda x: -x[0], lambda x: -x[1]],
         )
+        weight = found.weight
+        assert weight is not None
+
+        def spread(at: int) -> _Spread:
+            sums, extremes = Quotient(found.sums[at], weight), found.maxima[at::2]
+            return _Spread(*centred(batch, sums, -extremes[1], extremes[0], sides[at]))
+
+        predictions, targets = spread(0), spread(1)
         (products,) = batch.reduce(
             sums=[lambda x: predictions.deviation(x[0]) * targets.deviation(x[1])]
         ).sums
-        return _Fit(predictions, targets, errors, products, absolute)
+        return _Fit(predictions, targets, products, found.sums[2], found.sums[3], weight)
 
     def merge(self, a: _Fit, b: _Fit) -> _Fit:
-        absolute = a.absolute.plus(b.absolute)
-        pooling = Pooling(a.absolute.weight.high, b.absolute.weight.high, absolute.weight.high)
-        pairs = list(zip(a[:3], b[:3], strict=True))
-        gaps = [pooling.gap(x.centre, y.centre) for x, y in pairs]
-        predictions, targets, errors = (
-            _Spread(
-                pooling.centre(x.centre, y.centre),
-                x.squares + y.squares + pooling.between(gap, gap),
-            )
-            for (x, y), gap in zip(pairs, gaps, strict=True)
+        weight = a.weight + b.weight
+        pooling = Pooling(a.weight.high, b.weight.high, weight.high)
+
+        def pooled(x: _Spread, y: _Spread) -> tuple[_Spread, Array]:
+            gap = pooling.gap(x.centre, y.centre)
+            squares = x.squares + y.squares + pooling.between(gap, gap)
+            return _Spread(pooling.centre(x.centre, y.centre), squares), gap
+
+        predictions, predictions_gap = pooled(a.predictions, b.predictions)
+        targets, targets_gap = pooled(a.targets, b.targets)
+        return _Fit(
+            predictions,
+            targets,
+            a.products + b.products + pooling.between(predictions_gap, targets_gap),
+            a.absolute_error + b.absolute_error,
+            a.squared_error + b.squared_error,
+            weight,
         )
-        products = a.products + b.products + pooling.between(gaps[0], gaps[1])
-        return _Fit(predictions, targets, errors, products, absolute)
 
     def compute(self, state: _Fit) -> dict[str, Array]:
-        weight = state.absolute.weight.rounded()
-        of_predictions, of_targets, of_errors = (
-            divide(spread.squares.rounded(), weight) for spread in state[:3]
-        )
-        mse = of_errors + state.errors.centre.rounded() ** 2
-        # A variance that overflowed says nothing of the correlation.
-        scale = jnp.sqrt(of_predictions) * jnp.sqrt(of_targets)
-        scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.nan)
+        def mean(total: Total) -> Array:
+            return divide(total.rounded(), state.weight.rounded())
+
+        def variance(spread: _Spread) -> Array:
+            """NaN if it overflowed, since a score over infinity would look good."""
+            return jnp.where(jnp.isfinite(spread.squares.high), mean(spread.squares), jnp.nan)
+
+        mse, covariance = mean(state.squared_error), mean(state.products)
+        of_predictions, of_targets = variance(state.predictions), variance(state.targets)
+        r2 = 1 - divide(mse, of_targets)
+        # The errors' own variance would lose its digits to a large bias.
+        explained = divide(2 * covariance - of_predictions, of_targets)
+        pearson = divide(covariance, jnp.sqrt(of_predictions) * jnp.sqrt(of_targets))
         return {
             "mse": mse,
             "rmse": jnp.sqrt(mse),
-            "mae": state.absolute.value(),
-            "r2": 1 - divide(mse, of_targets),
-            "explained_variance": 1 - divide(of_errors, of_targets),
-            "pearson": jnp.clip(divide(state.products.rounded(), weight) / scale, -1, 1),
+            "mae": mean(state.absolute_error),
+            "r2": r2,
+            "explained_variance": jnp.clip(explained, r2, 1),
+            "pearson": jnp.clip(pearson, -1, 1),
         }

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics import logs
-from tests.stats.tasks.cases import CASES
+from tests.stats.tasks.cases import CASES, regression
 from tests.stats.tasks.together import DECLARATION, assert_close, expected, samples, update
 
 STORED = Path(__file__).parents[2] / "data" / "formats" / "task-metrics-v1.npz"
@@ -61,7 +61,9 @@ def test_logs_put_with_masks():
     log = logs.init("task_metrics")
     try:
         log.add_metrics(DECLARATION)
-        log.put(**{name: jm.Masked(pair, VALID) for name, pair in VALUES.items()})
+        log.put(
+            **{name: pair | {"y": jm.Masked(pair["y"], VALID)} for name, pair in VALUES.items()}
+        )
         assert_close(log.summarize(), expected(VALUES, VALID))
     finally:
         logs.close()
@@ -118,3 +120,14 @@ def test_keys_that_differ_only_in_their_sources_share_storage():
     assert len(jax.tree.leaves(both)) == len(jax.tree.leaves(jm.Metrics(one)))
     values = {"x": np.array([0, 1]), "y": np.array([0, 1]), "z": np.array([0, 0])}
     assert jm.summarize(both.update(values)) == {"a": 1, "b": 0.5}
+
+
+def test_a_value_estimate_is_scored_against_the_return_of_finished_episodes():
+    episodes = jm.Episodes(2, autoreset="same_step")
+    metrics = jm.Metrics(episodes.metrics(overrides={"return": jm.Regression("value", "return")}))
+    reward, done = np.float32([[1, 2], [4, 8], [16, 32]]), np.array([[1, 0], [0, 1], [1, 0]])
+    _, finished = episodes.rollout(reward, done)
+    metrics = metrics.extend(finished | {"value": np.float32([[2, np.nan], [0, 7], [25, 0]])})
+    results = jm.summarize(metrics)
+    assert "_nonfinite" not in results
+    assert_close(results["return"], regression([2, 7, 25], [1, 10, 20]))
