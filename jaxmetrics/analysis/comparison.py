@@ -35,18 +35,7 @@ def compare(
 
     A run's score is the mean of its points in the last steps of training. With no point there,
     with an infinite one, or with nothing but NaN after its last one, it scores NaN, and so does
-    its row. Higher is better.
-
-    >>> import pandas as pd
-    >>> runs = pd.DataFrame(
-    ...     {"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2], "return": [1, 3, 6, 8]}
-    ... )
-    >>> jm.compare(runs, "return", by="lr", baseline=1)[["runs", "iqm", "low", "high", "p_better"]]
-    ... # doctest: +NORMALIZE_WHITESPACE
-        runs  iqm  low  high  p_better
-    lr
-    1      2  2.0  1.0   3.0       0.5
-    2      2  7.0  6.0   8.0       1.0
+    its row. Higher is better. `plot_comparison` draws the table, and `plot_runs` the curves.
 
     Args:
         runs: A folder, a list of them, a dict of them by label, or the frame from `read_runs`.
@@ -83,6 +72,17 @@ def compare(
         KeyError: No run has the key, the config entry or the baseline.
         ValueError: Runs of one row differ in their own configs, beyond `task` and `seed`. If only
             their jobs' configs differ, that is a warning.
+
+    Example:
+        >>> import pandas as pd
+        >>> runs = pd.DataFrame({"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2]})
+        >>> runs["return"] = [1, 3, 6, 8]
+        >>> table = jm.compare(runs, "return", by="lr", baseline=1)
+        >>> table[["runs", "iqm", "low", "high", "p_better"]]  # doctest: +NORMALIZE_WHITESPACE
+            runs  iqm  low  high  p_better
+        lr
+        1      2  2.0  1.0   3.0       0.5
+        2      2  7.0  6.0   8.0       1.0
     """
     pandas = require("pandas", install="pandas", purpose="Comparing runs")
     if threshold is not None and not math.isfinite(threshold):

@@ -34,15 +34,7 @@ def plot_comparison(
 ) -> "Figure":
     """Draws the rows of `compare`, whose arguments it shares. Needs matplotlib.
 
-    A row with no score is named in a note, and not drawn.
-
-    >>> import pandas as pd
-    >>> runs = pd.DataFrame(
-    ...     {"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2], "return": [1, 3, 6, 8]}
-    ... )
-    >>> figure = jm.plot_comparison(runs, "return", by="lr", out="intervals.pdf")
-    >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
-    ['lr=1', 'lr=2']
+    A row with no score is named in a note, and not drawn. For the curves, see `plot_runs`.
 
     Args:
         runs: A folder, a list of them, a dict of them by label, or the frame from `read_runs`.
@@ -58,6 +50,14 @@ def plot_comparison(
 
     Returns:
         The matplotlib figure.
+
+    Example:
+        >>> import pandas as pd
+        >>> runs = pd.DataFrame({"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2]})
+        >>> runs["return"] = [1, 3, 6, 8]
+        >>> figure = jm.plot_comparison(runs, "return", by="lr", out="intervals.pdf")
+        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
+        ['lr=1', 'lr=2']
     """
     if kind not in ("intervals", "profile"):
         raise ValueError(f"kind is 'intervals' or 'profile', but got {kind!r}.")

@@ -14,15 +14,8 @@ def read_runs(root: Folders, *, step: str = "step") -> "DataFrame":
 
     A folder is one run if it has `metrics.jsonl`, or else `metrics.csv`, or else TensorBoard event
     files. In any other folder, and in a `root` with runs below it, each other `.jsonl` or `.csv`
-    file is a run. Logs may be another tool's.
-
-    >>> with jm.Reporter([jm.writers.Jsonl("runs/read")]) as reporter:
-    ...     for seed in (0, 1):
-    ...         reporter.write({"loss": 2.0 + seed}, 10, run=seed)
-    >>> jm.read_runs("runs/read").drop(columns="time")
-          run  step  config/seed  loss
-    0  seed_0    10            0   2.0
-    1  seed_1    10            1   3.0
+    file is a run. Logs may be another tool's. `compare` and `plot_runs` take the frame, or any
+    choice of its rows. For one run's images, histograms and texts, see `read_run`.
 
     Args:
         root: A folder, a log or a URL, a list of them, or a dict of them by label.
@@ -42,6 +35,15 @@ def read_runs(root: Folders, *, step: str = "step") -> "DataFrame":
     Raises:
         FileNotFoundError: There is no log.
         ValueError: A log is damaged, has no step column, or is in a newer format.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Jsonl("runs/read")]) as reporter:
+        ...     for seed in (0, 1):
+        ...         reporter.write({"loss": 2.0 + seed}, 10, run=seed)
+        >>> jm.read_runs("runs/read").drop(columns="time")
+              run  step  config/seed  loss
+        0  seed_0    10            0   2.0
+        1  seed_1    10            1   3.0
     """
     require_pandas()
     return frame_of(load_runs(root, step=step))

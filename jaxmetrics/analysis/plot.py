@@ -34,14 +34,8 @@ def plot_runs(
 ) -> "Figure":
     """Draws a panel for each key, with a curve for each experiment. Needs matplotlib.
 
-    Several seeds are drawn as their interquartile mean, with a 95% bootstrap interval.
-
-    >>> with jm.Reporter([jm.writers.Jsonl("runs/plotted")]) as reporter:
-    ...     for step in range(1, 100):
-    ...         reporter.write({"loss": 1 / step}, step)
-    >>> figure = jm.plot_runs("runs/plotted", smooth=0.5, log="y", out="loss.pdf")
-    >>> figure.axes[0].get_title()
-    'loss'
+    Several seeds are drawn as their interquartile mean, with a 95% bootstrap interval. For
+    the final scores, see `compare` and `plot_comparison`.
 
     Args:
         runs: A folder, a list of them, a dict of them by label, or the frame from `read_runs`. In
@@ -59,6 +53,14 @@ def plot_runs(
 
     Returns:
         The matplotlib figure.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Jsonl("runs/plotted")]) as reporter:
+        ...     for step in range(1, 100):
+        ...         reporter.write({"loss": 1 / step}, step)
+        >>> figure = jm.plot_runs("runs/plotted", smooth=0.5, log="y", out="loss.pdf")
+        >>> figure.axes[0].get_title()
+        'loss'
     """
     figures.require_matplotlib()
     view, loaded = View(as_key(x), smooth, log), load_runs(runs)

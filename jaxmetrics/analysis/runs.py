@@ -21,13 +21,8 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
     """Reads one run, even while it is still being written.
 
     The log of the `Jsonl` writer gives every kind of result. Any other log that `read_runs` takes
-    gives its numbers; a CSV file needs pandas, and event files need tensorboard.
-
-    >>> with jm.Reporter([jm.writers.Jsonl("runs/one")]) as reporter:
-    ...     reporter.write({"loss": 4.0}, 10)
-    ...     reporter.write({"loss": 3.0}, 20)
-    >>> jm.read_run("runs/one")
-    {'loss': (array([10, 20]), array([4., 3.]))}
+    gives its numbers; a CSV file needs pandas, and event files need tensorboard. For many runs and
+    their configs in one table, see `read_runs`.
 
     Args:
         folder: The run's folder or its log, as a path or a URL.
@@ -42,6 +37,13 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
         FileNotFoundError: There is no log in the folder.
         ValueError: A line is damaged, or in a newer format. An unfinished last line, as a crash
             leaves it, is passed over.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Jsonl("runs/one")]) as reporter:
+        ...     reporter.write({"loss": 4.0}, 10)
+        ...     reporter.write({"loss": 3.0}, 20)
+        >>> jm.read_run("runs/one")
+        {'loss': (array([10, 20]), array([4., 3.]))}
     """
     source = _only_source(storage.locate(folder))
     if not (source.is_json and is_ours(text := source.text())):

@@ -24,12 +24,6 @@ def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
 
     Values keep their dtype, so codes and cells can feed `Categories` and `Heatmap`.
 
-    >>> episodes = jm.Episodes(2, autoreset="same_step")
-    >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
-    >>> ending = jm.episodes.at_end(finished, {"fuel": jnp.array([9.0, 4.0]), "map": "north"})
-    >>> jm.summarize(jm.Metrics().log("end", ending))
-    {'end': {'fuel': 4.0}}
-
     Args:
         finished: What `Episodes.step` or `Episodes.rollout` returned.
         values: Any pytree. A leaf has the leading axes of `done`, or is a scalar that holds for
@@ -37,6 +31,13 @@ def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
 
     Returns:
         A nested dict of `Masked` values.
+
+    Example:
+        >>> episodes = jm.Episodes(2, autoreset="same_step")
+        >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
+        >>> ending = jm.episodes.at_end(finished, {"fuel": jnp.array([9.0, 4.0]), "map": "north"})
+        >>> jm.summarize(jm.Metrics().log("end", ending))
+        {'end': {'fuel': 4.0}}
     """
     ended = _masked(finished, "count", "Pass the second result of Episodes.step or rollout.").mask
     return keys.nest(
@@ -54,12 +55,6 @@ def short_episodes(
 
     Log the result as a `Window(n, reduce=None, lifetime=False)`, which keeps the newest `n`.
 
-    >>> episodes = jm.Episodes(2, autoreset="same_step", min_length=5)
-    >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
-    >>> short = jm.episodes.short_episodes(finished, {"wind": jnp.array([2.0, 30.0])})
-    >>> jm.summarize(jm.Metrics().log("episode", short))["episode"]
-    {'short_episodes': {'length': 1.0, 'parameters': {'wind': 30.0}}}
-
     Args:
         finished: What `Episodes.step` or `Episodes.rollout` returned.
         parameters: A tree as for `at_end`. Each element of a vector gets a key of its own.
@@ -69,6 +64,13 @@ def short_episodes(
     Returns:
         `Masked` values under `short_episodes/length` and `short_episodes/parameters/...`. With
         `exact`, also under `short_episodes/env` and `short_episodes/digits/...`.
+
+    Example:
+        >>> episodes = jm.Episodes(2, autoreset="same_step", min_length=5)
+        >>> episodes, finished = episodes.step(jnp.ones(2), jnp.array([False, True]))
+        >>> short = jm.episodes.short_episodes(finished, {"wind": jnp.array([2.0, 30.0])})
+        >>> jm.summarize(jm.Metrics().log("episode", short))["episode"]
+        {'short_episodes': {'length': 1.0, 'parameters': {'wind': 30.0}}}
     """
     short = _masked(finished, "short", "Pass min_length= to Episodes.").value
     values = {"length": finished["length"].value}
@@ -89,11 +91,6 @@ def done_reasons(*agents: Any) -> dict[str, Any]:
 
     Pass the result through `at_end`, so that its means are shares of the finished episodes.
 
-    >>> pilot = {"crash": jnp.array([True, False]), "__all__": jnp.array([True, True])}
-    >>> reasons = jm.episodes.done_reasons(pilot, {"crash": None})
-    >>> {name: flags.tolist() for name, flags in reasons.items()}
-    {'crash': [True, False], 'NoDone': [False, True]}
-
     Args:
         *agents: For each agent of one platform, a dict of flags by reason, all of one shape.
             None counts as false, and `"__all__"` is ignored. Reasons may be nested, but nested
@@ -101,6 +98,12 @@ def done_reasons(*agents: Any) -> dict[str, Any]:
 
     Returns:
         A nested dict of boolean arrays.
+
+    Example:
+        >>> pilot = {"crash": jnp.array([True, False]), "__all__": jnp.array([True, True])}
+        >>> reasons = jm.episodes.done_reasons(pilot, {"crash": None})
+        >>> {name: flags.tolist() for name, flags in reasons.items()}
+        {'crash': [True, False], 'NoDone': [False, True]}
     """
     leaves = [leaf for agent in agents for leaf in keys.walk(agent, lambda node: node is None)]
     _check_one_platform({name for name, _, parent in leaves if parent})
@@ -127,10 +130,6 @@ def outcomes(
 
     Pass the result through `at_end`, so that its means are rates over all finished episodes.
 
-    >>> rates = jm.episodes.outcomes(jnp.array([0, 1, -1]), names=("win", "loss"))
-    >>> {name: flags.tolist() for name, flags in rates.items()}
-    {'win': [1.0, 0.0, 0.0], 'loss': [0.0, 1.0, 0.0]}
-
     Args:
         *codes: Integer arrays of one shape that index `names`, one for each condition that can
             decide an episode. A negative code is no outcome. One past the last name gives NaN,
@@ -141,6 +140,11 @@ def outcomes(
 
     Returns:
         A dict of float arrays by outcome.
+
+    Example:
+        >>> rates = jm.episodes.outcomes(jnp.array([0, 1, -1]), names=("win", "loss"))
+        >>> {name: flags.tolist() for name, flags in rates.items()}
+        {'win': [1.0, 0.0, 0.0], 'loss': [0.0, 1.0, 0.0]}
     """
     if isinstance(names, str | set | frozenset) or not 0 < len(set(names)) == len(names):
         raise ValueError(f"outcomes got names={names!r}. Pass a sequence of distinct names.")

@@ -33,20 +33,6 @@ class Tracked:
     `step` returns what the wrapped one does: five values with `done`, or six with `terminated` and
     `truncated`. The wrapped state is `state.env_state`. Other attributes are passed through.
 
-    >>> class Walk:  # ends after every second step
-    ...     def reset(self, key, params=None):
-    ...         return 0.0, 0
-    ...     def step(self, key, time, action, params=None):
-    ...         return 0.0, time + 1, action, time % 2 == 1, {}
-    >>> env = jm.episodes.Tracked(Walk())
-    >>> def play(key):
-    ...     _, state = env.reset(key)
-    ...     for action in (1.0, 2.0):
-    ...         _, state, *_ = env.step(key, state, action)
-    >>> _, metrics = jm.collect(play)(jm.Metrics(), jax.random.key(0))
-    >>> jm.summarize(metrics)["episode"]["return"]
-    3.0
-
     Args:
         env: Has `reset(key, ...)` and `step(key, state, action, ...)`, and resets itself.
         key: The parent of every key.
@@ -57,6 +43,21 @@ class Tracked:
 
     Attributes:
         unwrapped: `env` itself, with any other wrappers that it has.
+
+    Example:
+        >>> class Walk:  # ends after every second step
+        ...     def reset(self, key, params=None):
+        ...         return 0.0, 0
+        ...     def step(self, key, time, action, params=None):
+        ...         return 0.0, time + 1, action, time % 2 == 1, {}
+        >>> env = jm.episodes.Tracked(Walk())
+        >>> def play(key):
+        ...     _, state = env.reset(key)
+        ...     for action in (1.0, 2.0):
+        ...         _, state, *_ = env.step(key, state, action)
+        >>> _, metrics = jm.collect(play)(jm.Metrics(), jax.random.key(0))
+        >>> jm.summarize(metrics)["episode"]["return"]
+        3.0
     """
 
     def __init__(

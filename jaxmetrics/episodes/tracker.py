@@ -26,14 +26,8 @@ class Episodes:
     """Running totals of the episodes in progress, which live beside the environments' state.
 
     Every leaf has the environment axis first, so it shards, reshapes and vmaps like that state.
-
-    >>> episodes = jm.Episodes(1, autoreset="same_step")
-    >>> metrics = jm.Metrics(episodes.metrics())
-    >>> for reward, done in [(1.0, False), (2.0, True)]:
-    ...     episodes, finished = episodes.step(jnp.array([reward]), jnp.array([done]))
-    ...     metrics = metrics.update(finished)
-    >>> jm.summarize(metrics)["return"]
-    3.0
+    Call `step` or `rollout`, and pass what has finished to the `Metrics` that `metrics` declares.
+    Inside a trainer that you do not own, use `episodes.Tracked`.
 
     Args:
         num_envs: How many environments step together. Leave it out for one environment, whose
@@ -48,6 +42,15 @@ class Episodes:
             `reward_per_step`, before the test for finiteness. `return` stays raw.
         limit: Count only each environment's first `limit` episodes and their steps.
         min_length: Adds `short`, which counts episodes of fewer steps.
+
+    Example:
+        >>> episodes = jm.Episodes(1, autoreset="same_step")
+        >>> metrics = jm.Metrics(episodes.metrics())
+        >>> for reward, done in [(1.0, False), (2.0, True)]:
+        ...     episodes, finished = episodes.step(jnp.array([reward]), jnp.array([done]))
+        ...     metrics = metrics.update(finished)
+        >>> jm.summarize(metrics)["return"]
+        3.0
     """
 
     # One entry, named after the settings, so that no checkpoint restores into other settings.
@@ -104,6 +107,12 @@ class Episodes:
 
         Returns:
             The new tracker, and a nested dict of `Masked` values for `Metrics.update`.
+
+        Example:
+            >>> episodes = jm.Episodes(2, autoreset="same_step")
+            >>> episodes, finished = episodes.step(jnp.array([1.0, 5.0]), jnp.array([False, True]))
+            >>> finished["return"].value.tolist(), finished["return"].mask.tolist()
+            ([1.0, 5.0], [False, True])
         """
         given = checked_step(
             self._settings, (), self._envs, reward, done, truncated, info, first, discount
@@ -123,10 +132,11 @@ class Episodes:
     ) -> tuple["Episodes", dict[str, Any]]:
         """`step` with a leading time axis on every argument and result, for `Metrics.extend`.
 
-        >>> episodes = jm.Episodes(autoreset="same_step")  # one environment
-        >>> episodes, finished = episodes.rollout(jnp.ones(5), jnp.array([0, 1, 0, 0, 1]))
-        >>> jm.summarize(jm.Metrics(episodes.metrics()).extend(finished))["length"]
-        2.5
+        Example:
+            >>> episodes = jm.Episodes(autoreset="same_step")  # one environment
+            >>> episodes, finished = episodes.rollout(jnp.ones(5), jnp.array([0, 1, 0, 0, 1]))
+            >>> jm.summarize(jm.Metrics(episodes.metrics()).extend(finished))["length"]
+            2.5
         """
         ticks = np.shape(done)[:1] or (1,)
         given = checked_step(
@@ -138,22 +148,29 @@ class Episodes:
     def metrics(self, over: Metric = _MEAN, *, overrides: Any = None) -> dict[str, Any]:
         """The declaration that matches what `step` returns.
 
-        >>> episodes = jm.Episodes(4, autoreset="same_step")
-        >>> declaration = episodes.metrics(jm.Max(), overrides={"length": jm.Min()})
-        >>> declaration["return"], declaration["length"], declaration["count"]
-        (Max(), Min(), Counter())
-
         Args:
             over: How to aggregate each per-episode value. It takes the shape of each field.
             overrides: Other metrics for some keys, or for all the keys under a parent.
 
         Returns:
             A nested dict of metrics, for `Metrics`.
+
+        Example:
+            >>> episodes = jm.Episodes(4, autoreset="same_step")
+            >>> declaration = episodes.metrics(jm.Max(), overrides={"length": jm.Min()})
+            >>> declaration["return"], declaration["length"], declaration["count"]
+            (Max(), Min(), Counter())
         """
         return declaration(self._settings, over, overrides)
 
     def reset(self) -> "Episodes":
-        """Forgets the episodes in progress and the count toward `limit`, as after a full reset."""
+        """Forgets the episodes in progress and the count toward `limit`, as after a full reset.
+
+        Example:
+            >>> episodes, _ = jm.Episodes(autoreset="same_step").step(1.0, False)
+            >>> float(episodes.reset().step(2.0, True)[1]["return"].value)
+            2.0
+        """
         zeros = jax.tree.map(jnp.zeros_like, self._progress)
         return self._with(in_place_of(zeros, self._progress))
 
@@ -162,6 +179,11 @@ class Episodes:
         """Whether every environment has finished `limit` episodes.
 
         Inside `pmap` or `shard_map`, it speaks of that device's environments alone.
+
+        Example:
+            >>> episodes = jm.Episodes(autoreset="same_step", limit=1)
+            >>> bool(episodes.complete), bool(episodes.step(1.0, True)[0].complete)
+            (False, True)
         """
         if self._progress.finished is None:
             raise ValueError(

@@ -20,14 +20,11 @@ from jaxmetrics.reporting.timer import Timer
 class Reporter:
     """Reads results and writes them in order, in the background. Use it in a `with` block.
 
+    Call `report` with a `Metrics` state between steps, `stream` or `stream_taps` from inside `jit`,
+    and `write` with host values. Each becomes a `Record` for the callbacks and the writers.
+
     Each writer has a thread and a queue of 64 MiB, so a slow, hung or failing one delays no other.
     With several processes, each runs the callbacks and process 0 writes.
-
-    >>> memory = jm.writers.Memory()
-    >>> with jm.Reporter([memory], config={"adam": {"lr": 0.1}}) as reporter:
-    ...     metrics = reporter.report(jm.Metrics().log("loss", 0.5), step=10)
-    >>> memory.records[0].step, memory.records[0].results, memory.records[0].config
-    (10, {'loss': 0.5}, {'adam/lr': 0.1})
 
     Args:
         writers: Objects with `write(record)` and `close()`. Closing the reporter closes them.
@@ -38,6 +35,13 @@ class Reporter:
             here, and the caller waits while a queue is full. With `"warn"`, errors only warn, a
             writer whose queue is full drops records, and `flush` and `close` stop waiting for a
             writer that has made no progress for 10 and 60 seconds. Warnings count all of these.
+
+    Example:
+        >>> memory = jm.writers.Memory()
+        >>> with jm.Reporter([memory], config={"adam": {"lr": 0.1}}) as reporter:
+        ...     metrics = reporter.report(jm.Metrics().log("loss", 0.5), step=10)
+        >>> memory.records[0].step, memory.records[0].results, memory.records[0].config
+        (10, {'loss': 0.5}, {'adam/lr': 0.1})
     """
 
     def __init__(
@@ -68,13 +72,10 @@ class Reporter:
         config: Mapping[str, Any] | None = None,
         kinds: Mapping[str, Kind] | None = None,
     ) -> Metrics:
-        """Queues the results without waiting for the device.
+        """Sends a state's results to the writers, without waiting for the device.
 
-        >>> memory, metrics = jm.writers.Memory(), jm.Metrics({"loss": jm.Mean()}).split(3)
-        >>> with jm.Reporter([memory]) as reporter:
-        ...     metrics = reporter.report(metrics, 1, axes="seed", config={"lr": [0.1, 0.1, 0.5]})
-        >>> [record.config for record in memory.records]
-        [{'lr': 0.1, 'seed': 0}, {'lr': 0.1, 'seed': 1}, {'lr': 0.5, 'seed': 0}]
+        Keep the state that it returns, or the next report covers this interval again. Under `jit`,
+        use `stream`; for a dict of host values, `write`.
 
         Args:
             metrics: The state, which may be donated as soon as this returns.
@@ -95,6 +96,13 @@ class Reporter:
 
         Returns:
             `metrics.reset()`.
+
+        Example:
+            >>> metrics = jax.vmap(lambda x: jm.Metrics().log("loss", x))(jnp.array([2.0, 3.0]))
+            >>> with jm.Reporter([jm.writers.Console()]) as reporter:
+            ...     metrics = reporter.report(metrics, 10, axes="seed", config={"lr": [0.1, 0.5]})
+            lr=0.1,seed=0  step 10  loss=2
+            lr=0.5,seed=0  step 10  loss=3
         """
         self._pipeline.check_usable()
         self._pipeline.failures.raise_first()  # before the reset, so the caller keeps this interval
@@ -134,13 +142,8 @@ class Reporter:
     ) -> Metrics:
         """`report` from inside `jit`, `scan`, `vmap`, `pmap` or `shard_map`.
 
-        >>> def train(lr):
-        ...     return reporter.stream(jm.Metrics().log("loss", 1 / lr), 1, config={"lr": lr})
-        >>> memory = jm.writers.Memory()
-        >>> with jm.Reporter([memory]) as reporter:
-        ...     metrics = jax.jit(jax.vmap(train))(jnp.array([3e-4, 1e-3]))
-        >>> [record.config for record in memory.records]
-        [{'lr': 0.0003, 'seed': 0}, {'lr': 0.001, 'seed': 0}]
+        An accelerator waits for the host wherever this stands, even if `when` is false. So run the
+        steps between two reports in an inner `scan`, and call this after it.
 
         Args:
             metrics: The state, with no leading axis larger than 1.
@@ -153,6 +156,15 @@ class Reporter:
 
         Returns:
             The state, reset where `when` holds.
+
+        Example:
+            >>> def train(lr):
+            ...     return reporter.stream(jm.Metrics().log("loss", 1 / lr), 1, config={"lr": lr})
+            >>> memory = jm.writers.Memory()
+            >>> with jm.Reporter([memory]) as reporter:
+            ...     metrics = jax.jit(jax.vmap(train))(jnp.array([3e-4, 1e-3]))
+            >>> [record.config for record in memory.records]
+            [{'lr': 0.0003, 'seed': 0}, {'lr': 0.001, 'seed': 0}]
         """
         self._pipeline.check_usable()
         asked = request.request_for(metrics, step, prefix, rates, against, kinds)
@@ -175,16 +187,17 @@ class Reporter:
         """`stream` for the state of the enclosing `collect`, which it resets where `when` holds.
 
         Outside any `collect` it does nothing. A `vmap` over seeds goes around `collect`; under one
-        inside, this raises. The arguments are those of `stream`.
+        inside, this raises. The arguments are those of `stream`. See `tap` and `collect`.
 
-        >>> memory = jm.writers.Memory()
-        >>> def train():
-        ...     jm.tap("loss", 0.5)
-        ...     reporter.stream_taps(step=10)
-        >>> with jm.Reporter([memory]) as reporter:
-        ...     _ = jax.jit(jm.collect(train))(jm.Metrics())
-        >>> memory.records[0].results
-        {'loss': 0.5}
+        Example:
+            >>> memory = jm.writers.Memory()
+            >>> def train():
+            ...     jm.tap("loss", 0.5)
+            ...     reporter.stream_taps(step=10)
+            >>> with jm.Reporter([memory]) as reporter:
+            ...     _ = jax.jit(jm.collect(train))(jm.Metrics())
+            >>> memory.records[0].results
+            {'loss': 0.5}
         """
         from jaxmetrics.taps.calls import on_collected  # only its users pay for the import
 
@@ -207,11 +220,8 @@ class Reporter:
     ) -> None:
         """Queues a copy of host values as one record.
 
-        >>> memory = jm.writers.Memory()
-        >>> with jm.Reporter([memory]) as reporter:
-        ...     reporter.write({"loss": np.nan}, step=3, count_nonfinite=True)
-        >>> memory.records[0].results
-        {'_nonfinite': {'loss': 1}, 'loss': nan}
+        It suits another trainer's callback, or the result of `MetricsLogger.reduce`. For a
+        `Metrics` state, use `report`.
 
         Args:
             results: A nested dict of numbers, arrays and text. NaN means no data, and so do the
@@ -224,6 +234,13 @@ class Reporter:
             against: Other x axes by name, such as `{"frames": 400}`; see `report`.
             count_nonfinite: Whether to count NaN and infinite values under `_nonfinite`, so that
                 the console and plots warn of them.
+
+        Example:
+            >>> memory = jm.writers.Memory()
+            >>> with jm.Reporter([memory]) as reporter:
+            ...     reporter.write({"loss": np.nan}, step=3, count_nonfinite=True)
+            >>> memory.records[0].results
+            {'_nonfinite': {'loss': 1}, 'loss': nan}
         """
         self._pipeline.check_usable()
         if not isinstance(against := against or {}, Mapping):
@@ -247,10 +264,17 @@ class Reporter:
 
         JAX returns before its work is done, so pass the block's result to `timer.wait`.
 
-        >>> with jm.Reporter([]) as reporter, reporter.time("eval") as timer:
-        ...     total = timer.wait(jnp.ones(8).sum())
-        >>> timer.seconds > 0
-        True
+        Args:
+            key: The name of the timing, to which no prefix is added.
+
+        Example:
+            >>> memory = jm.writers.Memory()
+            >>> with jm.Reporter([memory]) as reporter:
+            ...     with reporter.time("eval") as timer:
+            ...         score = timer.wait(jnp.ones(8).sum())
+            ...     reporter.write({"score": score}, 10)
+            >>> memory.records[0].results["eval_seconds"] == timer.seconds
+            True
         """
         self._pipeline.check_usable()
         name, timer = f"{keys.as_key(key)}_seconds", Timer()
@@ -261,14 +285,28 @@ class Reporter:
     def flush(self) -> None:
         """Waits until everything reported so far has been written, and raises any error.
 
-        A signal handler may call this.
+        Call it before saving a checkpoint, so that the log reaches the checkpoint's step. Logs in
+        buckets are uploaded. A signal handler may call this.
+
+        Example:
+            >>> with jm.Reporter([jm.writers.Jsonl("runs/flushed")]) as reporter:
+            ...     reporter.write({"loss": 0.5}, 10)
+            ...     reporter.flush()
+            ...     jm.read_run("runs/flushed")
+            {'loss': (array([10]), array([0.5]))}
         """
         self._pipeline.flush()
 
     def close(self) -> None:
         """Writes everything that was reported, closes the writers, and raises any error.
 
-        The writers are told that the job finished, unless an exception is being handled.
+        The writers are told that the job finished, unless an exception is being handled. Leaving
+        the `with` block calls this, and so does Python's exit.
+
+        Example:
+            >>> reporter = jm.Reporter([jm.writers.Console()])
+            >>> reporter.write({"loss": 0.5}, 10); reporter.close()
+            step 10  loss=0.5
         """
         self._pipeline.close()
 

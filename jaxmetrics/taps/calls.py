@@ -23,13 +23,7 @@ def tap(key: keys.Key, value: Value, metric: Metric | None = None, *, mask: Any 
 
     It counts once each time that the forward program runs it. The lanes of a `vmap` inside
     `collect` are observations of one tick. Outside any `collect` it does nothing, and adds
-    nothing to the program.
-
-    >>> def loss(x):
-    ...     return jm.tap("square", x**2, jm.Max()).sum()
-    >>> grads, metrics = jm.collect(jax.grad(loss))(jm.Metrics(), jnp.array([1.0, 3.0]))
-    >>> grads.tolist(), jm.summarize(metrics)
-    ([2.0, 6.0], {'square': 9.0})
+    nothing to the program. `watch` taps an optimizer, and `episodes.Tracked` an environment.
 
     Args:
         key: Where to log. A new key is declared.
@@ -40,6 +34,13 @@ def tap(key: keys.Key, value: Value, metric: Metric | None = None, *, mask: Any 
 
     Returns:
         `value`, untouched.
+
+    Example:
+        >>> def loss(x):
+        ...     return jm.tap("square", x**2, jm.Max()).sum()
+        >>> grads, metrics = jm.collect(jax.grad(loss))(jm.Metrics(), jnp.array([1.0, 3.0]))
+        >>> grads.tolist(), jm.summarize(metrics)
+        ([2.0, 6.0], {'square': 9.0})
     """
     if not collecting.value:
         return value

@@ -21,12 +21,7 @@ def collect(f: Callable[..., Result]) -> Callable[..., tuple[Result, Metrics]]:
 
     The state flows through the function's loops, so memory does not grow with their length. Its
     result and its gradients are unchanged. Put `jit`, and any `vmap` over seeds, around this.
-
-    >>> def total(xs):
-    ...     return jax.lax.scan(lambda s, x: (s + jm.tap("x", x), None), 0.0, xs)[0]
-    >>> result, metrics = jax.jit(jm.collect(total))(jm.Metrics(), jnp.arange(5.0))
-    >>> float(result), jm.summarize(metrics)
-    (10.0, {'x': 2.0})
+    See `tap`, and `Reporter.stream_taps` for reports from inside the function.
 
     Args:
         f: A function that `jax.jit` could trace. Its arguments may be of any type, and it may
@@ -38,6 +33,13 @@ def collect(f: Callable[..., Result]) -> Callable[..., tuple[Result, Metrics]]:
 
     Raises:
         ValueError: While tracing, for a tap that could not be counted exactly.
+
+    Example:
+        >>> def total(xs):
+        ...     return jax.lax.scan(lambda s, x: (s + jm.tap("x", x), None), 0.0, xs)[0]
+        >>> result, metrics = jax.jit(jm.collect(total))(jm.Metrics(), jnp.arange(5.0))
+        >>> float(result), jm.summarize(metrics)
+        (10.0, {'x': 2.0})
     """
     if not callable(f):
         raise TypeError(f"collect got {f!r:.80}. Write collect(f)(metrics, *args).")

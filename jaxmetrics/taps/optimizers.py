@@ -37,13 +37,8 @@ def watch(
     `update_ratio` (the update's norm over the parameters', left out while theirs is 0). Each is
     a `Mean` at `<key>/<name>/total` and at `<key>/<name>/<subtree>`. They describe what this
     transformation receives and returns, so wrap a whole `chain` to see gradients before clipping.
-
-    >>> import optax
-    >>> optimizer = jm.watch(optax.sgd(0.5))
-    >>> grads = {"head": jnp.array([3.0, 4.0])}
-    >>> _, metrics = jm.collect(optimizer.update)(jm.Metrics(), grads, optimizer.init(grads))
-    >>> jm.summarize(metrics)["optimizer"]["update_norm"]
-    {'head': 2.5, 'total': 2.5}
+    Wrap `MultiSteps` from outside too: it runs what it holds even on steps that it does not apply.
+    The norms are logged inside `collect`; see `tap`.
 
     Args:
         optimizer: Anything with optax's `init` and `update`.
@@ -57,6 +52,14 @@ def watch(
 
     Returns:
         A transformation of the same type. Outside `collect` it adds nothing to the program.
+
+    Example:
+        >>> import optax
+        >>> optimizer = jm.watch(optax.sgd(0.5))
+        >>> grads = {"head": jnp.array([3.0, 4.0])}
+        >>> _, metrics = jm.collect(optimizer.update)(jm.Metrics(), grads, optimizer.init(grads))
+        >>> jm.summarize(metrics)["optimizer"]["update_norm"]
+        {'head': 2.5, 'total': 2.5}
     """
     inner = getattr(optimizer, "update", None)
     if not (callable(inner) and hasattr(optimizer, "init")):

@@ -44,13 +44,7 @@ class Console:
     """Shows results: on a terminal as a table that updates in place, elsewhere as plain lines.
 
     It also warns of values that were dropped by a full window or skipped as non-finite, with the
-    first step at which each key had any.
-
-    >>> with jm.Reporter([jm.writers.Console(total=100, min_seconds=60)]) as reporter:
-    ...     for step in range(1, 101):
-    ...         reporter.write({"loss": 1 / step}, step)
-    step 1 (1%)  loss=1
-    step 100 (100%)  loss=0.01
+    first step at which each key had any. Numbers are rounded, so keep a `Jsonl` log beside it.
 
     Args:
         total: The last step. It adds a progress bar, or to plain lines a percentage.
@@ -59,6 +53,13 @@ class Console:
         min_seconds: The least time between a run's plain lines. Of the records in between, each
             key's newest value is shown with the next line, or by `flush` or `close`. A key's first
             non-finite values are told at once.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Console(total=100, min_seconds=60)]) as reporter:
+        ...     for step in range(1, 101):
+        ...         reporter.write({"loss": 1 / step}, step)
+        step 1 (1%)  loss=1
+        step 100 (100%)  loss=0.01
     """
 
     def __init__(

@@ -30,16 +30,19 @@ _ROW_START = re.compile(rb"(-?\d+),[^,]*,(-?\d*),(\d+)[,\r\n]")
 class Csv(FolderWriter):
     """Appends one row for each record to `metrics.csv`, which gains columns as new keys appear.
 
-    >>> with jm.Reporter([jm.writers.Csv("runs/csv")]) as reporter:
-    ...     reporter.write({"loss": 0.5}, 10)
-    >>> open("runs/csv/metrics.csv").readline()
-    'step,time,origin_step,version,loss\\n'
+    It is for spreadsheets, and leaves out what no cell can hold. `Jsonl` keeps everything.
 
     Args:
         folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
             new record, its rows past this step move to `metrics.superseded.csv`.
         upload_seconds: For a URL, how long a record waits before its upload starts.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Csv("runs/csv")]) as reporter:
+        ...     reporter.write({"loss": 0.5}, 10)
+        >>> open("runs/csv/metrics.csv").readline()
+        'step,time,origin_step,version,loss\\n'
     """
 
     def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:

@@ -15,17 +15,19 @@ class Jsonl(FolderWriter):
 
     In a local folder, each line reaches the operating system before `write` returns, so it
     survives `kill -9`. Large arrays go to files in `metrics.arrays`, which their lines name.
-
-    >>> with jm.Reporter([jm.writers.Jsonl("runs/jsonl")]) as reporter:
-    ...     reporter.write({"loss": 0.5}, 10)
-    >>> jm.read_run("runs/jsonl")["loss"]
-    (array([10]), array([0.5]))
+    `read_run`, `read_runs` and `plot_runs` read it back.
 
     Args:
         folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
             new record, its records past this step move to `metrics.superseded.jsonl`.
         upload_seconds: For a URL, how long a record waits before its upload starts.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.Jsonl("runs/jsonl")]) as reporter:
+        ...     reporter.write({"loss": 0.5}, 10)
+        >>> jm.read_run("runs/jsonl")["loss"]
+        (array([10]), array([0.5]))
     """
 
     def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:

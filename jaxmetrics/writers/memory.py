@@ -6,14 +6,17 @@ from jaxmetrics.core.record import Record
 class Memory:
     """Keeps every record, for tests and notebooks.
 
-    >>> memory = jm.writers.Memory()
-    >>> with jm.Reporter([memory]) as reporter:
-    ...     reporter.write({"loss": 0.5}, 10)
-    >>> [(record.step, record.results) for record in memory.records]
-    [(10, {'loss': 0.5})]
+    It grows with each `Record`, so give a long run a `Jsonl` writer instead.
 
     Attributes:
         records: The records, unchanged and in the order in which they came.
+
+    Example:
+        >>> memory = jm.writers.Memory()
+        >>> with jm.Reporter([memory]) as reporter:
+        ...     reporter.write({"loss": 0.5}, 10)
+        >>> [(record.step, record.results) for record in memory.records]
+        [(10, {'loss': 0.5})]
     """
 
     def __init__(self) -> None:

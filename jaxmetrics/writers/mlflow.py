@@ -29,11 +29,9 @@ class Mlflow:
     """Logs curves, images and parameters to MLflow, and any other result as an artifact.
 
     Each run gets an MLflow run of its own. Those are nested under `run` if there is one, and a
-    later writer with the same `run` continues them.
-
-    >>> writer = jm.writers.Mlflow(experiment="cartpole", tracking_uri="sqlite:///mlflow.db")
-    >>> reporter = jm.Reporter([writer])  # the first record starts the run
-    >>> reporter.close()
+    later writer with the same `run` continues them. A run starts with its first record, and ends
+    as FINISHED, FAILED or KILLED. To train on while the server is down, pass `on_error="warn"` to
+    the `Reporter`. Needs the `mlflow` extra.
 
     Args:
         run: A run, or the id of one, to log to. The writer never ends it. If neither `experiment`
@@ -43,6 +41,11 @@ class Mlflow:
         name: The name of the runs that the writer starts. Those are ended by `close`.
         tracking_uri: The server or store. By default the one that MLflow is set to.
         fps: The frames per second of videos, at most 50.
+
+    Example:
+        >>> writer = jm.writers.Mlflow(tracking_uri="sqlite:///mlflow.db")  # doctest: +SKIP
+        >>> with jm.Reporter([writer], config={"lr": 3e-4}) as reporter:  # doctest: +SKIP
+        ...     reporter.write({"loss": 0.5}, 10)
     """
 
     def __init__(

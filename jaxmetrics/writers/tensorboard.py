@@ -38,8 +38,8 @@ _FRAME_TAIL_SIZE = 4
 class TensorBoard(FolderWriter):
     """Writes event files with curves, histograms, images, videos, texts and hparams.
 
-    >>> with jm.Reporter([jm.writers.TensorBoard("runs/tensorboard")]) as reporter:
-    ...     reporter.write({"loss": 0.5, "rollout": np.zeros((8, 32, 32, 3), np.uint8)}, 10)
+    View them with `tensorboard --logdir <folder>`. Numbers are rounded to float32, and `Jsonl` may
+    share the folder to keep them exactly. Needs the `tensorboard` extra.
 
     Args:
         folder: Where the files go, as a path or an fsspec URL. Each run gets a subfolder.
@@ -47,6 +47,12 @@ class TensorBoard(FolderWriter):
             new record, its events past this step move to files that TensorBoard does not read.
         upload_seconds: For a URL, how long a record waits before its upload starts.
         fps: The frames per second of videos, at most 50.
+
+    Example:
+        >>> with jm.Reporter([jm.writers.TensorBoard("runs/tensorboard")]) as reporter:
+        ...     reporter.write({"loss": 0.5, "rollout": np.zeros((8, 32, 32, 3), np.uint8)}, 10)
+        >>> jm.read_run("runs/tensorboard")["loss"]
+        (array([10]), array([0.5]))
     """
 
     def __init__(

@@ -35,10 +35,9 @@ _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # as W&B's own e
 class Wandb:
     """Logs curves, histograms, images, videos, texts and configs to Weights & Biases.
 
-    Each run gets a W&B run of its own, and these share a group.
-
-    >>> reporter = jm.Reporter([jm.writers.Wandb(project="cartpole", mode="offline")])
-    >>> reporter.close()  # the first record would have started the run
+    Each run gets a W&B run of its own, and these share a group. A run starts with its first
+    record, and ends with an exit code that tells how the job did. To train on while the service is
+    down, pass `on_error="warn"` to the `Reporter`. Needs the `wandb` extra.
 
     Args:
         run: A run from `wandb.init` to log to. The writer never finishes it. With no arguments at
@@ -46,6 +45,11 @@ class Wandb:
         fps: The frames per second of videos, at most 50.
         **options: Passed to `wandb.init` for each run that the writer starts, such as `project`,
             `name` and `config`. Those runs are finished by `close`.
+
+    Example:
+        >>> writer = jm.writers.Wandb(project="cartpole", mode="offline")  # doctest: +SKIP
+        >>> with jm.Reporter([writer], config={"lr": 3e-4}) as reporter:  # doctest: +SKIP
+        ...     reporter.write({"loss": 0.5}, 10)
     """
 
     def __init__(self, *, run: Any = None, fps: float = 20, **options: Any) -> None:
