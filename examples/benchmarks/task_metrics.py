@@ -12,7 +12,7 @@ import timing
 import jaxmetrics as jm
 
 UPDATES = {256: 100, 65_536: 1}  # in one call, so that dispatch does not hide a small batch's cost
-CLASSES = 10
+CLASSES, MANY_CLASSES = 10, 100
 
 
 class Contest(NamedTuple):
@@ -38,8 +38,11 @@ def argmax(logits: jax.Array) -> jax.Array:
 
 CONTESTS = {
     "Accuracy of classes": Contest(jm.Accuracy("x", "y"), [metrax.Accuracy], "guess", "class"),
-    "Accuracy of logits": Contest(
+    f"Accuracy of {CLASSES} logits": Contest(
         jm.Accuracy("x", "y"), [metrax.Accuracy], "logits", "class", argmax
+    ),
+    f"Accuracy of {MANY_CLASSES} logits": Contest(
+        jm.Accuracy("x", "y"), [metrax.Accuracy], "many_logits", "class", argmax
     ),
     "Classification, 2 classes": Contest(
         jm.Classification("x", "y", 2, threshold=0.5),
@@ -69,6 +72,7 @@ def batches(shape: tuple[int, int]) -> dict[str, jax.Array]:
     rng = np.random.default_rng(0)
     arrays = {
         "logits": rng.normal(size=(*shape, CLASSES)),
+        "many_logits": rng.normal(size=(*shape, MANY_CLASSES)),
         "guess": rng.integers(CLASSES, size=shape),
         "class": rng.integers(CLASSES, size=shape),
         "probability": rng.random(shape),

@@ -55,7 +55,7 @@ class Accuracy(inputs.TaskMetric):
             threshold=inputs.checked_threshold(self, self.threshold),
         )
 
-    def prepare(self, predictions: Array, labels: Array) -> Array:  # type: ignore[override]
+    def prepare(self, predictions: Array, labels: Array) -> Array:
         if inputs.has_class_axis(predictions, labels):
             return self._is_in_top(predictions, labels)
         if self.top_k > 1:

@@ -86,7 +86,7 @@ class Auc(TableMetric):
     def _table_shape(self) -> tuple[int, int]:
         return 2, 2 * _EACH_SIDE + 1
 
-    def prepare(self, scores: Array, labels: Array) -> Any:  # type: ignore[override]
+    def prepare(self, scores: Array, labels: Array) -> Any:
         if scores.shape != labels.shape:
             raise ValueError(
                 f"it takes one score for each label, but got the shapes {scores.shape} and "
@@ -106,8 +106,7 @@ class Auc(TableMetric):
         precision = jnp.where(weights[1] > 0, down_to[1] / down_to.sum(axis=0), 0)
 
         def mean(values: Array, shares: Array) -> Array:
-            # The shares' own sum is the divisor, so that rounding cannot take a mean past 1.
-            return jnp.sum(values * shares) / jnp.sum(shares)
+            return jnp.clip(jnp.sum(values * shares) / jnp.sum(shares), 0, 1)  # against rounding
 
         return {
             "roc": mean(recall - positives / 2, negatives),

@@ -70,7 +70,7 @@ class Calibration(inputs.TaskMetric):
             bins=inputs.checked_count(self, "bins", self.bins),
         )
 
-    def prepare(self, scores: Array, labels: Array) -> _Forecasts:  # type: ignore[override]
+    def prepare(self, scores: Array, labels: Array) -> _Forecasts:
         if inputs.has_class_axis(scores, labels):
             return self._of_top_class(scores, labels)
         scores = jnp.asarray(as_floats(scores))

@@ -83,7 +83,7 @@ class Classification(TableMetric):
     def _table_shape(self) -> tuple[int, int]:
         return self._count, self._count
 
-    def prepare(self, predictions: Array, labels: Array) -> Any:  # type: ignore[override]
+    def prepare(self, predictions: Array, labels: Array) -> Any:
         if inputs.has_class_axis(predictions, labels):
             inputs.check_unused_threshold(self.threshold, predictions)
             if predictions.shape[-1] != self._count:

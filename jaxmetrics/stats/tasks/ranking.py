@@ -68,7 +68,8 @@ def _over_classes(*operands: tuple[Array, Callable[[Array, Array], Array]]) -> t
 
     def start(array: Array, step: Callable[[Array, Array], Array]) -> Array:
         limits = np.iinfo(array.dtype)
-        return np.array({lax.add: 0, lax.min: limits.max, lax.max: limits.min}[step], array.dtype)
+        identity = 0 if step is lax.add else limits.max if step is lax.min else limits.min
+        return np.array(identity, array.dtype)
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))

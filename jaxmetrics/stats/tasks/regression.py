@@ -58,7 +58,7 @@ class Regression(TaskMetric):
 
     flat = False
 
-    def prepare(self, predictions: Array, targets: Array) -> tuple[Array, ...]:  # type: ignore[override]
+    def prepare(self, predictions: Array, targets: Array) -> tuple[Array, ...]:
         if predictions.shape != targets.shape:
             raise ValueError(
                 f"it got predictions of shape {predictions.shape} and targets of shape "

@@ -167,6 +167,19 @@ def test_the_bound_covers_scores_too_close_to_tell_apart(centre, spread):
     assert auc_errors(centre + spread * scores, labels, True)[0] > 0.3
 
 
+def test_the_bound_covers_random_scores_and_weights_and_no_area_passes_1():
+    rng, empty = np.random.default_rng(0), jm.Metrics({"m": jm.Auc("x", "y", from_logits=True)})
+    for _ in range(60):
+        labels = rng.random(1000) < rng.choice([0.02, 0.5, 0.98])
+        scores = rng.normal(size=1000) + rng.choice([-9, 0, 1, 9]) * labels
+        scores = np.float32(rng.choice([0, 1, -9, 32, 4096]) + 10 ** rng.uniform(-8, 3) * scores)
+        weights = np.float32(rng.lognormal(0, rng.choice([1, 5]), 1000))
+        found = jm.summarize(update(empty, jm.Weighted({"x": scores, "y": labels}, weights)))["m"]
+        exact = sk.roc_auc_score(labels, scores, sample_weight=weights.astype(float))
+        assert abs(found["roc"] - exact) <= found["roc_error"]
+        assert max(found["roc"], found["average_precision"]) <= 1
+
+
 def test_auc_orders_the_ends_and_ties_both_zeros():
     logits = np.array([-np.inf, -3e38, -1, -0.0, 0.0, 1, 3e38])
     results = jm.summarize(auc_state(logits, np.array([0, 0, 0, 1, 0, 1, 1]), True))
@@ -210,6 +223,14 @@ def test_regression_on_diabetes_in_uneven_batches(change):
         values = jm.Weighted({"x": predictions, "y": targets}, weights)
         metrics = update(metrics, values, np.isin(np.arange(len(targets)), part))
     assert_close(jm.summarize(metrics)["m"], cases.regression(predictions, targets, weights))
+
+
+def test_a_variance_that_overflows_gives_no_perfect_score():
+    targets = diabetes()[1] * np.float32(1e17)
+    values = jm.Weighted({"x": targets * np.float32(1.001), "y": targets}, weights_for(targets))
+    fit = jm.summarize(update(jm.Metrics({"m": jm.Regression("x", "y")}), values, targets > 0))["m"]
+    assert np.isfinite(fit["mse"])
+    assert np.isnan([fit["r2"], fit["explained_variance"], fit["pearson"]]).all()
 
 
 def test_regression_of_billions_of_bfloat16_examples():
