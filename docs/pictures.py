@@ -1,4 +1,4 @@
-"""Runs each tutorial, and keeps small copies of the pictures that it saves: python docs/pictures.py"""
+"""Runs each tutorial, and keeps small copies of its pictures: python docs/pictures.py"""
 
 import contextlib
 import re
