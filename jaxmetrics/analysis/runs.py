@@ -28,10 +28,10 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
         folder: The run's folder or its log, as a path or a URL.
 
     Returns:
-        `{key: (steps, values)}`, as NumPy arrays in the order of writing. `values[i]` was written
-        at `steps[i]`, and steps at which a key had no data are left out. Integers stay exact.
-        Texts, and values that differ in shape, come as arrays of objects. A histogram's edges are
-        under `_edges/<key>`.
+        A dict of `(steps, values)` by key, as NumPy arrays in the order of writing. `values[i]` was
+        written at `steps[i]`, and steps at which a key had no data are left out. Integers stay
+        exact. Texts, and values that differ in shape, come as arrays of objects. A histogram's
+        edges are under `_edges/<key>`.
 
     Raises:
         FileNotFoundError: There is no log in the folder.
