@@ -79,7 +79,8 @@ class MergingStore(Store):
         self._take_in_device_states(keep=_MOST_DEVICE_STATES)
 
     def settle(self, accumulators: Iterable[Accumulator]) -> None:
-        self._take_in_device_states(keep=0)
+        if self._device_states:
+            self._take_in_device_states(keep=0)
         super().settle(accumulators)
         for key, each in self.stopwatches.items():
             each.settle(self.accumulators[key], self.accumulators.get(each.units_key))

@@ -1,6 +1,7 @@
 """`MetricsLogger`, a mutable logger for plain Python code with the interface of RLlib's."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -49,6 +50,10 @@ _DEFAULTS = {
 }
 _NO_OPTIONS = tuple(_DEFAULTS.values())
 
+# The options of a `log_value` that were checked, and where its values go.
+_Call: Any = dataclasses.make_dataclass("_Call", ["accumulator", *_DEFAULTS], slots=True)
+_NO_CALL = _Call(None, *[_REQUIRED] * len(_DEFAULTS))
+
 
 class MetricsLogger:
     """Collects values on the host under nested keys, and merges those of many workers.
@@ -66,7 +71,7 @@ class MetricsLogger:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._store = MergingStore(self._lock)
-        self._spelt: dict[Key, Accumulator] = {}  # by their keys as `log_value` got them
+        self._calls: dict[Key, Any] = {}  # by their keys as `log_value` got them
 
     def log_value(
         self,
@@ -98,22 +103,33 @@ class MetricsLogger:
             with_throughput: For a sum, also give its growth per second as `<key>_throughput`.
             percentiles: From 0 to 100, or True for 0, 50, 75, 90, 95, 99 and 100.
         """
-        spelling = reduce, window, ema_coeff, clear_on_reduce, with_throughput, percentiles
         try:
-            accumulator = self._spelt[key]
-            checked = spelling == accumulator.spelling or spelling == _NO_OPTIONS
-        except (KeyError, TypeError, ValueError):
-            checked = False
-        if not checked:
-            name, options = keys.as_key(key), _given(dict(zip(_DEFAULTS, spelling, strict=True)))
-            with self._lock:
-                self._log({name: value}, options)
-                accumulator = self._spelt[key] = self._store.accumulators[name]
-                accumulator.spelling = spelling
-        elif type(value) is float or type(value) is int:
-            buffer = accumulator.buffer
-            buffer.append(value)
-            if len(buffer) >= accumulator.limit:
+            last = self._calls[key]
+        except (KeyError, TypeError):
+            last = _NO_CALL
+        # Every instruction counts here, and nearly every call repeats the last one's very objects.
+        if not (
+            reduce is last.reduce
+            and (window is last.window or window == last.window)
+            and ema_coeff is last.ema_coeff
+            and clear_on_reduce is last.clear_on_reduce
+            and with_throughput is last.with_throughput
+            and percentiles is last.percentiles
+        ):
+            spelling = reduce, window, ema_coeff, clear_on_reduce, with_throughput, percentiles
+            if last is _NO_CALL or not _is_checked(spelling, last.accumulator):
+                name = keys.as_key(key)
+                with self._lock:
+                    self._log({name: value}, _given(spelling))
+                    accumulator = self._store.accumulators[name]
+                    accumulator.spelling = spelling
+                    self._calls[key] = _Call(accumulator, *spelling)
+                return
+            last.__init__(last.accumulator, *spelling)
+        accumulator = last.accumulator
+        if type(value) is float or type(value) is int:
+            accumulator.buffer.append(value)
+            if len(accumulator.buffer) >= accumulator.limit:
                 accumulator.make_room()
         else:
             accumulator.append(accumulator.capture(value))
@@ -289,13 +305,13 @@ class MetricsLogger:
                 raise KeyError(
                     f"Unknown key {name!r}. {keys.suggestion(name, self._store.accumulators)}"
                 )
-            self._spelt = {}
+            self._calls = {}
             self._store.delete(doomed)
 
     def reset(self) -> None:
         """Forgets every key."""
         with self._lock:
-            self._spelt, self._store = {}, MergingStore(self._lock)
+            self._calls, self._store = {}, MergingStore(self._lock)
 
     def get_state(self) -> dict[str, Any]:
         """Everything that `set_state` needs. It is JSON if the items and metrics' settings are.
@@ -312,7 +328,7 @@ class MetricsLogger:
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replaces all keys with those of a state. Throughputs start anew."""
         with self._lock:
-            self._spelt, self._store = {}, stored.decode(state, self._lock)
+            self._calls, self._store = {}, stored.decode(state, self._lock)
 
     def __contains__(self, key: Key) -> bool:
         name = keys.as_key(key)
@@ -349,9 +365,8 @@ class MetricsLogger:
         if isinstance(metric, Ratio):
             raise ValueError(f"Key {name!r} is the throughput of log_time. Use another key.")
         spelling = tuple((_DEFAULTS | options).values())
-        with contextlib.suppress(ValueError):  # percentiles may be an array
-            if spelling in (_NO_OPTIONS, found.spelling):
-                return found
+        if _is_checked(spelling, found):
+            return found
         asked = parse(name, options)
         if options.get("clear_on_reduce") is None and options.get("reduce") != "lifetime_sum":
             asked = with_settings(asked, lifetime=metric.lifetime)
@@ -367,8 +382,16 @@ class MetricsLogger:
         return found
 
 
-def _given(options: dict[str, Any]) -> Any:
-    return {name: value for name, value in options.items() if value is not _DEFAULTS[name]}
+def _given(spelling: tuple[Any, ...]) -> Any:
+    pairs = zip(_DEFAULTS.items(), spelling, strict=True)
+    return {name: value for (name, default), value in pairs if value is not default}
+
+
+def _is_checked(spelling: tuple[Any, ...], accumulator: Accumulator) -> bool:
+    try:
+        return spelling in (_NO_OPTIONS, accumulator.spelling)
+    except ValueError:  # percentiles may be an array
+        return False
 
 
 def _prefix(key: Key | None) -> str:

@@ -20,6 +20,7 @@ from jaxmetrics.loggers.values import (
     Finite,
     as_float64,
     capture_numbers,
+    extremes,
     integer_total,
     observe,
     skipped_earlier,
@@ -90,17 +91,12 @@ class Reducer(abc.ABC):
         return functools.reduce(self._then, parts)
 
 
+@np.errstate(all="ignore")  # an overflow reads as infinite
 def _total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """Infinite after an overflow."""
-    with np.errstate(all="ignore"):
-        return float(np.add.reduce(values if weights is None else values * weights))
+    return float(np.add.reduce(values if weights is None else values * weights))
 
 
-def _range(values: np.ndarray) -> tuple[float, float]:
-    return values.item(values.argmin()), values.item(values.argmax())  # quicker than min and max
-
-
-def _words(sums: Quotient) -> tuple[float, ...]:
+def _words(sums: Quotient) -> tuple[float, float, float, float]:
     return sums.total.high, sums.total.low, sums.weight.high, sums.weight.low
 
 
@@ -173,12 +169,20 @@ class Means(Reducer):
     weighs = True
 
     def value(self, part: Part) -> float:
-        mean = float(_MEAN.compute(_quotient(part)))
-        return mean if math.isinf(mean) else min(max(mean, part[4]), part[5])
+        total, weight, lowest, highest = part[0] + part[1], part[2] + part[3], part[4], part[5]
+        if not (weight and math.isfinite(total + weight)):
+            return float(_MEAN.compute(_quotient(part)))
+        mean = total / weight
+        return lowest if mean < lowest else highest if mean > highest else mean
 
     def summed(self, new: Finite, held: Part) -> Part:
-        weight = float(new.values.size) if new.weights is None else _total(new.weights)
-        return _total(new.values, new.weights), 0.0, weight, 0.0, *_range(new.values)
+        values, _, _, weights = new
+        lowest, highest = extremes(values)
+        if weights is not None:
+            return _total(values, weights), 0.0, _total(weights), 0.0, lowest, highest
+        is_small = lowest > -1e280 and highest < 1e280  # `errstate` costs as much as the sum
+        total = float(np.add.reduce(values)) if is_small else _total(values)
+        return total, 0.0, float(len(values)), 0.0, lowest, highest
 
     def _then(self, earlier: Part, later: Part) -> Part:
         sums = _MEAN.merge(_quotient(earlier), _quotient(later))
@@ -198,13 +202,16 @@ class Emas(Means):
             with np.errstate(all="ignore"):
                 gains = gains[ticks] * (1 if new.weights is None else new.weights)
             weight = _total(gains)
-        total, (lowest, highest) = _total(new.values, gains), _range(new.values)
+        total, (lowest, highest) = _total(new.values, gains), extremes(new.values)
         if held is None:
             return total, 0.0, weight, 0.0, lowest, highest, 1
         workers = held[6]  # after a merge, a new value stands for a tick of every worker
-        added = _quotient((workers * total, 0.0, workers * weight, 0.0))
-        sums = ema.decayed(_quotient(held), keep, lose).plus(added)
-        return *_words(sums), min(lowest, held[4]), max(highest, held[5]), workers
+        total, weight = workers * total, workers * weight
+        sums = total + keep * (held[0] + held[1]), 0.0, weight + keep * (held[2] + held[3]), 0.0
+        if lose < 0.1 or not math.isfinite(sums[0] + sums[2]):  # else rounding fades as it comes
+            added = _quotient((total, 0.0, weight, 0.0))
+            sums = _words(ema.decayed(_quotient(held), keep, lose).plus(added))
+        return *sums, min(lowest, held[4]), max(highest, held[5]), workers
 
     def _then(self, earlier: Part, later: Part) -> Part:
         return *super()._then(earlier, later), earlier[6] + later[6]

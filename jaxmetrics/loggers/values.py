@@ -206,10 +206,18 @@ class Finite(NamedTuple):
     weights: np.ndarray | None = None
 
 
+def extremes(values: np.ndarray) -> tuple[float, float]:
+    """NaN if there is one. It is quicker than `min` and `max`."""
+    return values.item(values.argmin()), values.item(values.argmax())
+
+
 def observe(buffered: list[Captured]) -> Finite:
     ticks, weights, earlier = None, None, 0
     try:
         values = np.frombuffer(struct.pack(f"{len(buffered)}d", *buffered))
+        lowest, highest = extremes(values)
+        if math.isfinite(highest - lowest):
+            return Finite(values)
     except struct.error:
         earlier = skipped_earlier(buffered)
         pairs = [

@@ -45,7 +45,8 @@ class _Kept(Reducer):
         return np.array(stored, np.float64)
 
     def summed(self, new: Finite, held: Part) -> Part:
-        return new.values[self._newest].copy()
+        kept = new.values[self._newest]
+        return new.values if len(kept) == len(new.values) else kept.copy()
 
     def _then(self, earlier: Part, later: Part) -> Part:
         if later.size == self.metric.size:
