@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
@@ -23,17 +24,21 @@ class Function:
     call: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        with contextlib.suppress(Exception):  # by name, since pickle refuses jitted functions
+            name = f"{self.call.__module__}:{self.call.__name__}"
+            if pkgutil.resolve_name(name) is self.call:
+                return _found, (pkgutil.resolve_name, name)
         with contextlib.suppress(Exception):
-            return _unpickled, (pickle.dumps(self.call),)
+            return _found, (pickle.loads, pickle.dumps(self.call))
         return type(None), ()
 
     def __deepcopy__(self, memo: Any) -> "Function":
         return self
 
 
-def _unpickled(pickled: bytes) -> Function | None:
+def _found(load: Callable[[Any], Any], stored: str | bytes) -> Function | None:
     with contextlib.suppress(AttributeError, ImportError):
-        return Function(pickle.loads(pickled))
+        return Function(load(stored))
     return None
 
 

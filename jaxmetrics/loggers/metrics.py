@@ -6,13 +6,10 @@ from typing import Any, Literal, NoReturn
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric, resolve
 from jaxmetrics.stats.simple import Sum
-from jaxmetrics.stats.wrappers import From
 
 
 def canonical(metric: Metric) -> Metric:
     """The metric that does this one's work. Keys can be merged if it is equal for them."""
-    if isinstance(metric, From):
-        metric = metric.metric
     return metric.kept_as() if isinstance(metric, HostMetric) else resolve(metric).canonical()
 
 
@@ -35,6 +32,9 @@ class Items(HostMetric):
 
     style: str
     size: int | None = None
+
+    def canonical(self) -> Metric:  # type: ignore[override]
+        return self  # so that `From` can wrap it
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

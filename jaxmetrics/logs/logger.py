@@ -50,12 +50,16 @@ class Logger(logging.LoggerAdapter):
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         return msg, kwargs  # the base class would drop the caller's `extra`
 
-    def trace(self, /, step: int, **values: Any) -> None:
+    def trace(self, /, step: int | str, **values: Any) -> None:
         """Writes values at a step to the structured handlers, and not to the console or `log.log`.
 
         This waits for JAX arrays. If a handler fails, the others still write, and then it raises.
+        As in RLog, a string alone is logged as text at the level `TRACE`.
         """
-        self._emit(self._record(step, values))
+        if isinstance(step, str) and not values:
+            self.log(TRACE, step)
+        else:
+            self._emit(self._record(step, values))
 
     def add_metrics(self, declaration: Any) -> None:
         """Declares a nested dict of metrics for `put`. A key declared again starts afresh."""
@@ -108,7 +112,7 @@ class Logger(logging.LoggerAdapter):
         flat = {key: values.pop(key) for key in self._summary.values if key in self._flat_keys}
         return flat | keys.nest(values)
 
-    def _record(self, step: int, values: dict[str, Any]) -> Record:
+    def _record(self, step: Any, values: dict[str, Any]) -> Record:
         given, summary = keys.flatten(values), self._summary
         keys.check_no_parents(given)
         # `**summary` passes only the values on, so its histograms and series are known by identity.

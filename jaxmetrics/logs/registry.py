@@ -64,6 +64,7 @@ def init(
     relative_time: bool = False,
     datefmt: str | None = None,
     prefix: str | None = None,
+    timestamp: object = None,
 ) -> Logger:
     """Sets up a logger and its children. A second call replaces the first one's handlers.
 
@@ -84,6 +85,7 @@ def init(
         relative_time: Start each line of text with the time since the program began.
         datefmt: How to show the time, as for `time.strftime`.
         prefix: Text to put ahead of each line.
+        timestamp: As for `PickleHandler`.
     """
     if path is None and (tensorboard or pickle or resume_step is not None):
         raise ValueError("tensorboard, pickle and resume_step need a folder. Pass path= too.")
@@ -101,7 +103,7 @@ def init(
             if tensorboard:
                 writers.append(TensorBoard(folder, resume_step=resume_step))
             if pickle:
-                structured.append(PickleHandler(folder))
+                structured.append(PickleHandler(folder, timestamp))
             file = logging.FileHandler(
                 folder / "log.log", encoding="utf-8", errors="backslashreplace", delay=True
             )

@@ -147,7 +147,7 @@ def test_mistakes_are_named(name, tmp_path):
     with pytest.raises(ValueError, match="name of its own"):
         logs.init("")
     with pytest.raises(TypeError, match="integer step"):
-        log.trace("some text")
+        log.trace("some text", loss=1)
     with pytest.raises(TypeError, match="'loss' got a tracer"):
         jax.jit(lambda x: log.trace(1, loss=x))(1.0)
     log.trace(2, loss=1.0)

@@ -176,3 +176,55 @@ def test_memory_stays_flat_over_a_million_values(log):
     summary = log.summarize()
     assert (summary["a"], summary["ratio"], summary["return"]) == (6250, 3125, 100)
     assert summary["i"].tolist() == [0, 20_480, 0]
+
+
+def test_rewards_that_episodes_skipped_are_counted(log):
+    episodes = jm.Episodes(2, autoreset="same_step")
+    metrics = jm.Metrics({"episode": episodes.metrics()})
+    log.add_metrics({"episode": episodes.metrics()})
+    log.add_metrics({"episode": {"spread": jm.From("return", jm.Summary())}})
+    for reward, done in zip([-1, math.nan, math.nan, -1], [0, 0, 0, 1], strict=True):
+        episodes, finished = episodes.step(np.array([reward, 1.0]), np.array([done, 0]))
+        log.put(episode=finished)
+        metrics = metrics.update({"episode": finished})
+    expected = jm.summarize(metrics)["_nonfinite"]["episode"]
+    assert expected["return"] == 2
+    assert log.summarize()["_nonfinite"]["episode"] == expected | {"spread": 2}
+
+
+def test_episodes_over_a_metric_that_runs_in_jax(log):
+    log.add_metrics({"median": logs.Episodic("r", "d", over=jm.Window(5, reduce="median"))})
+    for reward in (1.0, 9.0, 2.0):
+        log.put(r=reward, d=True)
+    assert log.summarize() == {"median": 2}
+
+
+def test_plain_numbers_and_arrays_keep_their_order_in_jax(log):
+    log.add_metrics({"x": jm.Window(9, reduce=("last", "count", "sum"))})
+    for x in (1.0, 2.0, 3, 4, [5.0, 6.0], 2**40, math.nan, True, np.float32(7)):
+        log.put(x=x)
+    assert log.summarize() == {
+        "x": {"last": 7, "count": 9, "sum": pytest.approx(2**40)},
+        "_nonfinite": {"x": 1},
+    }
+
+
+def test_weights_reach_only_the_metrics_that_weigh(log):
+    log.add_metrics({"x": jm.Mean(), "ema": jm.From("x", jm.Ema(0.5)), "top": jm.Max()})
+    log.put(x=jm.Weighted(1.0, 3))
+    log.put(x=jm.Weighted([5.0, 100.0, 100.0], [1, 0, -1]))
+    assert log.summarize() == {"x": 2, "ema": 2, "_nonfinite": {"x": 1, "ema": 1}}
+    with pytest.raises(TypeError, match="'top' got a Weighted value"):
+        log.put(top=jm.Weighted(1.0, 3))
+
+
+@pytest.mark.parametrize(
+    "metric", [logs.Rate("x"), logs.Episodic("r", "d"), logs.Smoothed(jm.Mean(), 0.5)]
+)
+def test_a_metric_of_the_host_is_refused_elsewhere(log, metric):
+    with pytest.raises(TypeError, match="works only in"):
+        jm.Metrics({"x": metric})
+    with pytest.raises(TypeError, match="works only in"):
+        log.add_metrics({"x": jm.By("code", metric, 2)})
+    with pytest.raises(TypeError, match="works only in"):
+        log.add_metrics({"x": jm.From("y", logs.Smoothed(jm.Mean(), 0.5))})
