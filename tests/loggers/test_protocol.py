@@ -119,7 +119,7 @@ def test_a_derived_key_waits_for_all_its_inputs():
     assert log.summarize() == {"parts": {"a": 1}}
     log.put(parts={"b": 2})
     assert log.summarize() == {"parts": {"a": 1, "b": 2}, "total": 3, "negative": -3}
-    with pytest.raises(KeyError, match="unknown key 'totl'. Did you mean 'total'"):
+    with pytest.raises(KeyError, match=r"unknown key 'totl'\. Did you mean 'total'"):
         log.add_metrics({"typo": jm.Derived(jnp.exp, "totl")})
     log.add_metrics({"typo": jm.Derived(jnp.exp, "parts/a/mean")})
     with pytest.raises(KeyError, match="unknown key 'parts/a/mean'"):

@@ -12,7 +12,8 @@ SCRIPT = """
 import io, logging, logging.config, sys
 from jaxmetrics import logs
 
-FILE = "[loggers]\\nkeys=root\\n[handlers]\\nkeys=\\n[formatters]\\nkeys=\\n[logger_root]\\nhandlers="
+FILE = "[loggers]\\nkeys=root\\n[logger_root]\\nhandlers=\\n"
+FILE += "[handlers]\\nkeys=\\n[formatters]\\nkeys="
 def configure(**config):
     logging.config.dictConfig({"version": 1, **config})
 
