@@ -36,6 +36,8 @@ class Blocks(States):
         self._entry = _Transformed(key, metric, (key,))
         layout.arrange((), [self._entry])  # refuses a state that is invalid or too large
         super().__init__(key, device_state(self._entry.recipe))
+        sources = self.recipe.protocol.sources  # errors tell several apart by their roles
+        self._names = [f"{key} ({x})" if x else key for x in sources] if sources[1:] else [key]
         self._passed: set[Any] = set()
         self.is_snapshot = True  # a fold goes on from the held state
 
@@ -45,7 +47,7 @@ class Blocks(States):
         kind: Any = SCALARS.get(type(values[0])) if is_one else None
         if kind in self._passed and (kind is float or abs(int(values[0])) < 2**31):
             return kind(values[0])
-        inputs = [as_input(self.key, value) for value in values]
+        inputs = [as_input(*each) for each in zip(self._names, values, strict=True)]
         feed = prepared(self.recipe.metric, False, checked_feed(self._entry, inputs, False))
         if kind is not None:
             self._passed.add(kind)

@@ -81,6 +81,16 @@ def test_put_reads_as_on_the_device():
     assert memory.records[0].labels["train/report/confusion"] == ("cat", "dog", "bird")
 
 
+def test_put_refuses_two_weights_for_one_observation():
+    log = logs.getLogger("weights")
+    log.add_metrics({"hits": jm.Accuracy("guess", "truth")})
+    with pytest.raises(ValueError, match=r"'hits \(predictions\)' and 'hits \(labels\)'"):
+        log.put(guess=jm.Weighted(1, 2.0), truth=jm.Weighted(0, 3.0))
+    for guess, weight in ((1, 3.0), (0, 1.0)):
+        log.put(guess=jm.Weighted(guess, weight), truth=1)
+    assert log.summarize() == {"hits": 0.75}
+
+
 def test_workers_states_merge_before_anything_is_derived():
     root, workers, whole = jm.MetricsLogger(), [jm.MetricsLogger(), jm.MetricsLogger()], EMPTY
     for at, values in enumerate(batches(1, 6)):
