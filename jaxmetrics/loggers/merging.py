@@ -79,9 +79,11 @@ class MergingStore(Store):
         self._take_in_device_states(keep=_MOST_DEVICE_STATES)
 
     def settle(self, accumulators: Iterable[Accumulator]) -> None:
+        """Folds all that is on its way to these keys, which may wait for a device."""
         if self._device_states:
             self._take_in_device_states(keep=0)
-        super().settle(accumulators)
+        for accumulator in accumulators:
+            accumulator.fold()
         for key, each in self.stopwatches.items():
             each.settle(self.accumulators[key], self.accumulators.get(each.units_key))
 

@@ -93,7 +93,7 @@ class Reducer(abc.ABC):
 
 @np.errstate(all="ignore")  # an overflow reads as infinite
 def _total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    return float(np.add.reduce(values if weights is None else values * weights))
+    return float(np.add.reduce(values) if weights is None else values.dot(weights))
 
 
 def _words(sums: Quotient) -> tuple[float, float, float, float]:
@@ -176,8 +176,8 @@ class Means(Reducer):
         return lowest if mean < lowest else highest if mean > highest else mean
 
     def summed(self, new: Finite, held: Part) -> Part:
-        values, _, _, weights = new
-        lowest, highest = extremes(values)
+        values, _, _, weights, bounds = new
+        lowest, highest = bounds or extremes(values)
         if weights is not None:
             return _total(values, weights), 0.0, _total(weights), 0.0, lowest, highest
         is_small = lowest > -1e280 and highest < 1e280  # `errstate` costs as much as the sum
@@ -202,7 +202,8 @@ class Emas(Means):
             with np.errstate(all="ignore"):
                 gains = gains[ticks] * (1 if new.weights is None else new.weights)
             weight = _total(gains)
-        total, (lowest, highest) = _total(new.values, gains), extremes(new.values)
+        total = _total(new.values, gains)
+        lowest, highest = new.bounds or extremes(new.values)
         if held is None:
             return total, 0.0, weight, 0.0, lowest, highest, 1
         workers = held[6]  # after a merge, a new value stands for a tick of every worker

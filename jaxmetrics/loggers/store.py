@@ -65,13 +65,8 @@ class Store:
                 return [self.accumulators[each] for each in above]
         return self.accumulators.values()
 
-    def settle(self, accumulators: Iterable[Accumulator]) -> None:
-        """Folds what is buffered, which may wait for a device."""
-        for each in accumulators:
-            each.fold()
-
     def read(self, accumulators: Collection[Accumulator], end: float | None = None) -> HostResults:
-        """The results of settled accumulators, and what can be derived from them."""
+        """The results of folded accumulators, and what can be derived from them."""
         results = HostResults()
         for each in accumulators:
             each.report(results, end)
@@ -83,7 +78,7 @@ class Store:
         return results
 
     def clear(self, now: float) -> None:
-        """Starts a new interval for settled accumulators."""
+        """Starts a new interval for folded accumulators."""
         self.start = now
         for each in self.accumulators.values():
             each.clear(now)

@@ -1,6 +1,7 @@
 """Takes hold of logged values at once, and reads them later as float64 observations."""
 
 import dataclasses
+import functools
 import math
 import struct
 import sys
@@ -183,7 +184,9 @@ def _map_arrays(item: Any, change: Any) -> Any:
 
 def size_of(captured: Any) -> int:
     """How many numbers a buffered value holds."""
-    if isinstance(captured, tuple | list | dict):
+    if type(captured) in SCALARS:
+        return 1
+    if isinstance(captured, (tuple, list, dict)):
         return sum(map(size_of, captured.values() if isinstance(captured, dict) else captured))
     array = captured.array if isinstance(captured, Deferred) else captured
     return array.size if isinstance(array, np.ndarray | jax.Array | Feed) else 1
@@ -204,6 +207,7 @@ class Finite(NamedTuple):
     skipped: int = 0
     ticks: np.ndarray | None = None  # each value's, if that is not one apiece
     weights: np.ndarray | None = None
+    bounds: tuple[float, float] | None = None  # their `extremes`, if those were found already
 
 
 def extremes(values: np.ndarray) -> tuple[float, float]:
@@ -211,13 +215,19 @@ def extremes(values: np.ndarray) -> tuple[float, float]:
     return values.item(values.argmin()), values.item(values.argmax())
 
 
+@functools.lru_cache(maxsize=64)
+def _doubles(count: int) -> struct.Struct:
+    """Packs a list in a third of the time that `np.array` takes."""
+    return struct.Struct(f"{count}d")
+
+
 def observe(buffered: list[Captured]) -> Finite:
     ticks, weights, earlier = None, None, 0
     try:
-        values = np.frombuffer(struct.pack(f"{len(buffered)}d", *buffered))
-        lowest, highest = extremes(values)
-        if math.isfinite(highest - lowest):
-            return Finite(values)
+        values = np.frombuffer(_doubles(len(buffered)).pack(*buffered))
+        bounds = extremes(values)
+        if math.isfinite(bounds[1] - bounds[0]):
+            return Finite(values, 0, None, None, bounds)
     except struct.error:
         earlier = skipped_earlier(buffered)
         pairs = [
@@ -233,8 +243,8 @@ def observe(buffered: list[Captured]) -> Finite:
     skipped = values.size - int(np.count_nonzero(finite))
     if not skipped:
         return Finite(values, earlier, ticks, weights)
-    others = (each if each is None else each[finite] for each in (ticks, weights))
-    return Finite(values[finite], earlier + skipped, *others)
+    kept: Any = (each if each is None else each[finite] for each in (ticks, weights))
+    return Finite(values[finite], earlier + skipped, *kept)
 
 
 def integer_total(buffered: list[Any]) -> int | None:

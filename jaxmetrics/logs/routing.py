@@ -90,7 +90,8 @@ class Router:
     def read(self, *, reset: bool = False) -> HostResults:
         with self._store.lock:
             updated = [each for each in self._store.accumulators.values() if each.is_updated]
-            self._store.settle(updated)
+            for each in updated:
+                each.fold()
             results = self._store.read(updated)
             if reset:  # under the same lock, or another thread's puts could fall between
                 self.reset()
@@ -98,7 +99,8 @@ class Router:
 
     def reset(self) -> None:
         with self._store.lock:
-            self._store.settle(self._store.accumulators.values())
+            for each in self._store.accumulators.values():
+                each.fold()
             self._store.clear(time.perf_counter())
 
     def _plan(self, names: tuple[str, ...]) -> list[_Reader]:
