@@ -15,6 +15,7 @@ import numpy as np
 from jaxmetrics.analysis.logs import Log, log_of
 from jaxmetrics.writers.packages import require
 from jaxmetrics.writers.storage import Location, read_files
+from jaxmetrics.writers.tensorboard import OUR_FILE
 
 _HEAD = struct.Struct("<8sI")  # an event's size, and the checksum of that
 _TAIL = struct.Struct("<I")  # the event's checksum
@@ -29,7 +30,7 @@ def read_events(paths: Sequence[Location]) -> Log:
     columns: dict[str, tuple[list[int], list[Any]]] = collections.defaultdict(lambda: ([], []))
     plugins: dict[str, str] = {}  # a tag may name its plugin only the first time
     for path, content in zip(paths, read_files(paths), strict=True):
-        follows_origin = False
+        is_ours, follows_origin = bool(OUR_FILE.fullmatch(path.name)), False
         for event in _events(content, path):
             for value in event.summary.value:
                 plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
@@ -49,7 +50,7 @@ def read_events(paths: Sequence[Location]) -> Log:
                 times.append(event.wall_time)
                 is_copy.append(follows_origin)
             # Our writer puts an event with nothing but a step before a copy made by `against=`.
-            follows_origin = path.name.endswith(".jaxmetrics") and not event.WhichOneof("what")
+            follows_origin = is_ours and not event.WhichOneof("what")
     return log_of(np.array(steps, np.int64), np.array(times), np.array(is_copy, bool), columns)
 
 

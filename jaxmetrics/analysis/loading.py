@@ -33,8 +33,6 @@ Folder = str | os.PathLike[str]
 Folders = Folder | Iterable[Folder] | Mapping[str, Folder | Iterable[Folder]]
 Runs = Union[Folders, "DataFrame", list[LoadedRun]]
 
-_FEW_REPEATS = 2  # as when a last report repeats a step
-
 
 def load_runs(runs: Runs, *, step: str = "step") -> list[LoadedRun]:
     """The runs of folders or of a frame. Runs that were loaded before pass through."""
@@ -146,7 +144,7 @@ def _sign_of_several_runs(curve: Curve) -> str | None:
         )
     repeats = steps[1:] == steps[:-1]
     contested = np.unique(steps[1:][repeats & (values[1:] != values[:-1])])
-    if len(contested) > max(_FEW_REPEATS, (len(steps) - repeats.sum()) / 2):
+    if len(contested) > (len(steps) - repeats.sum()) / 2:  # a last report may repeat a step
         return (
             f"has several values at most steps, and only the last is kept: {repeats.sum():,} of "
             f"{len(steps):,} are left out. If they are seeds, give each its own file or run=."

@@ -29,8 +29,8 @@ from jaxmetrics.writers.results import results_of
 from jaxmetrics.writers.storage import Location
 from jaxmetrics.writers.videos import Video, checked_fps
 
-# The event files that `resume_step` may change. In a bucket, each part is one.
-_OUR_FILE = re.compile(r"events\.out\.tfevents\..*\.jaxmetrics(\.[0-9]+)?")
+# The event files that this writer makes. In a bucket, each part is one.
+OUR_FILE = re.compile(r"events\.out\.tfevents\..*\.jaxmetrics(\.[0-9]+)?")
 _FRAME_HEAD = struct.Struct("<QI")  # the event's size, and a checksum
 _FRAME_TAIL_SIZE = 4
 
@@ -76,7 +76,7 @@ class TensorBoard(FolderWriter):
         # Python loaders purge by each event's step, which is wrong for curves on another scale.
         if resume_step is not None:
             for file in patiently(folder, lambda: storage.list_files(folder)):
-                if _OUR_FILE.fullmatch(file.name):
+                if OUR_FILE.fullmatch(file.name):
                     patiently(folder, functools.partial(self._supersede, file, resume_step))
         # TensorBoard reads a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.core.record import Record
-from jaxmetrics.writers import Csv, Jsonl, TensorBoard
+from jaxmetrics.writers import Csv, Jsonl, TensorBoard, storage
 from tests.analysis.sweeps import log
 from tests.writers.bucket import bucket  # noqa: F401
 from tests.writers.samples import INF, NAN, write_all
@@ -81,6 +81,19 @@ def test_runs_in_a_bucket(tmp_path, bucket, writer):  # noqa: F811
     )
     with pytest.raises(FileNotFoundError, match="no folder s3://"):
         jm.read_runs(f"{bucket}/typo")
+
+
+@pytest.mark.parametrize("writer", [Jsonl, Csv, TensorBoard])
+def test_copies_stay_out_of_every_part_in_a_bucket(bucket, writer):  # noqa: F811
+    with jm.Reporter([writer(bucket)]) as reporter:
+        for step in range(1, 13):
+            reporter.write({"loss": 1}, step, against={"frames": 100 * step})
+            if step > 9:
+                reporter.flush()
+        assert len(storage.list_files(storage.locate(bucket))) > 1
+        frame = jm.read_runs(bucket)
+    assert list(frame) == ["run", "step", "time", "frames", "loss"]
+    assert frame.step.tolist() == list(range(1, 13))
 
 
 @pytest.mark.parametrize("name", ["metrics-v1.jsonl", "metrics-v1.csv"])
@@ -263,6 +276,12 @@ def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, recwarn):
     (tmp_path / "two.csv").write_text("\n".join(["step,seed,return", *rows]))
     with pytest.warns(UserWarning, match="several values at most steps.*5 of 10 are left out"):
         jm.read_runs(tmp_path / "two.csv")
+
+
+def test_final_scores_of_several_seeds_are_not_taken_for_one(tmp_path):
+    (tmp_path / "final.csv").write_text("step,seed,return\n100,0,5\n100,1,7\n")
+    with pytest.warns(UserWarning, match="1 of 2 are left out. If they are seeds"):
+        jm.read_runs(tmp_path)
 
 
 def test_a_table_beside_the_runs_is_passed_over(tmp_path):
