@@ -25,6 +25,7 @@ from jaxmetrics.core.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
 from jaxmetrics.writers import storage
+from jaxmetrics.writers.outages import patiently
 
 _FORMAT = "jaxmetrics-checkpoint"
 _VERSION = 1
@@ -52,7 +53,8 @@ def save(path: str | os.PathLike[str], metrics: Metrics) -> None:
     metrics = fetch(processes.gathered(metrics, 0 if metrics.batch_shape else None))
     try:
         if processes.is_first():
-            storage.replace(file, [_archive(metrics)])
+            data = _archive(metrics)
+            patiently(file, lambda: storage.replace(file, [data]))
     finally:
         processes.wait_for_all("jaxmetrics.save")
 
@@ -71,7 +73,7 @@ def load(path: str | os.PathLike[str], like: Metrics) -> Metrics:
         The saved state, with the leading axes that it had and the keys of `like`.
     """
     file = storage.locate(path)
-    return _from_archive(file.read_bytes(), str(file), like)
+    return _from_archive(patiently(file, file.read_bytes), str(file), like)
 
 
 def to_checkpoint(metrics: Metrics) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import pytest
 from flax import serialization
 
 import jaxmetrics as jm
-from tests.writers.bucket import bucket  # noqa: F401
+from tests.writers.bucket import bucket, store  # noqa: F401
 
 SAMPLE = Path(__file__).parents[1] / "data" / "formats" / "orbax-by-key-v1"
 
@@ -64,6 +64,18 @@ def test_a_url_is_saved_in_the_bucket(bucket, spelling, tmp_path, monkeypatch): 
     jm.save(spelling(f"{bucket}/run/metrics.npz"), metrics)
     assert jm.summarize(jm.load(f"{bucket}/run/metrics.npz", metrics)) == {"x": 2}
     assert not list(tmp_path.iterdir())
+
+
+def test_save_and_load_wait_for_a_store_that_is_away(bucket):  # noqa: F811
+    def away_for_two_requests():
+        refusals = iter([True, True])
+        return store().away(lambda request: next(refusals, False))
+
+    metrics = jm.Metrics().log("x", 2.0)
+    with away_for_two_requests():
+        jm.save(f"{bucket}/metrics.npz", metrics)
+    with away_for_two_requests():
+        assert jm.summarize(jm.load(f"{bucket}/metrics.npz", metrics)) == {"x": 2}
 
 
 def test_threads_that_save_to_one_path_leave_one_whole_file(tmp_path):
