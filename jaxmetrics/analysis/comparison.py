@@ -34,8 +34,8 @@ def compare(
     """Scores each run, and sums up the seeds of each group. Needs pandas.
 
     A run's score is the mean of its points in the last steps of training. With no point there,
-    with an infinite one, or with nothing but NaN after its last one, it scores NaN, and so does
-    its row. Higher is better. `plot_comparison` draws the table, and `plot_runs` the curves.
+    with an infinite one, or with nothing but NaN since its last new value, it scores NaN, and so
+    does its row. Higher is better. `plot_comparison` draws the table, `plot_runs` the curves.
 
     Args:
         runs: A folder, a list of them, a dict of them by label, or the frame from `read_runs`.
@@ -61,7 +61,8 @@ def compare(
         - `mean`, `median`: of the tasks' mean scores, or with one task, of the runs' scores.
         - `curve_mean`: like `mean`, but of each curve up to `end`, which rewards learning early.
           A point weighs as much as the steps since the one before.
-        - `incomplete`: the runs with no point in the scored steps, plus the tasks with no run.
+        - `incomplete`: the runs with no point in the scored steps, and the tasks with no run. Also
+          runs that have a score, but stopped more than 5% of the steps before another.
         - `nonfinite`: the runs in which `key` had a non-finite value up to `end`.
         - `p_better`: the probability that a run beats one of the baseline's on the same task,
           with a tie counting half.
@@ -76,7 +77,7 @@ def compare(
     Example:
         >>> import pandas as pd
         >>> runs = pd.DataFrame({"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2]})
-        >>> runs["return"] = [1, 3, 6, 8]
+        >>> runs["config/seed"], runs["return"] = [0, 1, 0, 1], [1, 3, 6, 8]
         >>> table = jm.compare(runs, "return", by="lr", baseline=1)
         >>> table[["runs", "iqm", "low", "high", "p_better"]]  # doctest: +NORMALIZE_WHITESPACE
             runs  iqm  low  high  p_better

@@ -54,7 +54,7 @@ def plot_comparison(
     Example:
         >>> import pandas as pd
         >>> runs = pd.DataFrame({"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2]})
-        >>> runs["return"] = [1, 3, 6, 8]
+        >>> runs["config/seed"], runs["return"] = [0, 1, 0, 1], [1, 3, 6, 8]
         >>> figure = jm.plot_comparison(runs, "return", by="lr", out="intervals.pdf")
         >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
         ['lr=1', 'lr=2']
@@ -86,6 +86,7 @@ def _intervals(labelled: _Labelled, quantity: str) -> "Figure":
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.set_title("Interquartile mean and 95% interval", fontsize=10)
     figures.finish_axes(axes, quantity, "", _notes(labelled))
+    axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
     axes.grid(False, axis="y")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)

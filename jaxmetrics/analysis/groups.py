@@ -2,6 +2,7 @@
 
 import collections
 import numbers
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -96,18 +97,32 @@ def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
                 f"not seeds of one experiment. Add {name!r} to by, make it the task, or choose "
                 "rows of the frame from read_runs."
             )
-    seeds = {run.config[SEED]: run for run in runs if SEED in run.config}
-    twins = [run for run in runs if seeds.get(run.config.get(SEED), run) is not run]
     if differing:
         warnings.warn(
             f"The runs of {group!r} are pooled, though their jobs' configs differ in "
             f"{', '.join(map(repr, differing))}. Add to by whatever changes the result.",
             stacklevel=1,
         )
-    elif twins and len({run.experiment for run in runs}) > 1:
-        seed = twins[0].config[SEED]
+    elif doubt := _doubtful_seeds(runs):
+        one, other, reason = doubt
         warnings.warn(
-            f"The runs {twins[0].name!r} and {seeds[seed].name!r} are pooled as {group!r}, though "
-            f"both have seed {seed!r}. Add {RUN!r} to by if they are different experiments.",
+            f"The runs {one.name!r} and {other.name!r} are pooled as {group!r}, though {reason}. "
+            f"Add {RUN!r} to by if they are different experiments.",
             stacklevel=1,
         )
+
+
+def _doubtful_seeds(runs: Sequence[LoadedRun]) -> tuple[LoadedRun, LoadedRun, str] | None:
+    """Two runs of equal config that nothing shows to be seeds, such as `train` and `eval`."""
+    if len({run.experiment for run in runs}) == 1:
+        return None
+    seeds = {run.config[SEED]: run for run in runs if SEED in run.config}
+    # Names that differ only in their digits, as `trial1` and `trial2` or two dates do, are repeats.
+    stems = {re.sub(r"\d+", "", run.experiment): run for run in runs}
+    for run in runs:
+        if (twin := seeds.get(run.config.get(SEED), run)) is not run:
+            return run, twin, f"both have seed {run.config[SEED]!r}"
+        if SEED not in run.config and len(stems) > 1:
+            del stems[re.sub(r"\d+", "", run.experiment)]
+            return run, stems.popitem()[1], f"the first has no config entry {SEED!r}"
+    return None

@@ -17,6 +17,8 @@ from jaxmetrics.core.record import SEED, comparable
 
 Normalize = Mapping[Any, Sequence[float]] | Sequence[float] | None
 
+_NOTABLE_SHARE = 0.05  # of the steps; libraries that round a budget differently end a little apart
+
 
 class Scored(NamedTuple):
     """One run. Its curve is normalized, finite, and ends where the scores are taken."""
@@ -44,7 +46,7 @@ class Scores(NamedTuple):
 
     @property
     def incomplete(self) -> int:
-        """The runs with no point to score, and one for each task with no run."""
+        """The runs that stopped early or have no point to score, and the tasks with no run."""
         return sum(run.is_incomplete for run in self.runs) + sum(not runs for runs in self.tasks)
 
     @property
@@ -79,21 +81,18 @@ def score_runs(
         raise ValueError(f"{task!r} is both the task and in by. For a row per task, drop task.")
     loaded, key = _runs_of(loaded, key, by)
 
-    windows, ranges = {}, {}
+    windows, scored = {}, {}
     for name, members in groups.by_task(loaded, task).items():
         end = int(max(run.last_step for run in members) if until is None else until)
         start = -math.inf if last == 1 or end <= 0 else math.floor(end * (1 - Fraction(str(last))))
-        windows[name], ranges[name] = (start, end), _score_range(normalize, name)
+        windows[name], (low, high) = (start, end), _score_range(normalize, name)
+        furthest = min(end, max(_curve(run, key)[0].max(initial=0) for run in members))
+        scored |= {id(run): _score(run, key, start, end, furthest, low, high) for run in members}
     grouped = groups.group_runs(loaded, by, task)
     scores = {}
     for group in sorted(grouped, key=groups.order):
         tasks = groups.by_task(grouped[group], task)
-        scores[group] = Scores(
-            [
-                [_score(run, key, *windows[t], *ranges[t]) for run in tasks.get(t, [])]
-                for t in windows
-            ]
-        )
+        scores[group] = Scores([[scored[id(run)] for run in tasks.get(t, [])] for t in windows])
         _warn_of_gaps(groups.label(group, by), scores[group], key, windows)
     return by, scores
 
@@ -164,20 +163,37 @@ def _score_range(normalize: Normalize, task: Any) -> tuple[float, float]:
     return low, high
 
 
-def _score(run: LoadedRun, key: str, start: float, end: int, low: float, high: float) -> Scored:
-    steps, values = run.log.curves.get(key, (np.empty(0, int), np.empty(0)))
-    steps, values = steps[steps <= end], (values[steps <= end] - low) / (high - low)
+def _curve(run: LoadedRun, key: str) -> Curve:
+    return run.log.curves.get(key, (np.empty(0, int), np.empty(0)))
+
+
+def _score(
+    run: LoadedRun, key: str, start: float, end: int, furthest: int, low: float, high: float
+) -> Scored:
+    all_steps, values = _curve(run, key)
+    steps, values = all_steps[all_steps <= end], (values[all_steps <= end] - low) / (high - low)
     skipped = skipped_values(run.log.curves, key)[0]
     skipped = skipped[skipped <= end]
     final, is_finite = values[steps > start], np.isfinite(values)
-    ends_in_nan = skipped.size and steps.size and skipped[-1] > steps[-1]
-    has_score = final.size and np.isfinite(final).all() and not ends_in_nan
+    has_score = final.size and np.isfinite(final).all() and not _diverged(steps, values, skipped)
     return Scored(
         final.mean() if has_score else math.nan,
         (steps[is_finite], values[is_finite]),
-        is_incomplete=not final.size,
+        is_incomplete=not final.size or _stopped_early(all_steps, furthest),
         has_nonfinite=bool(skipped.size or not is_finite.all()),
     )
+
+
+def _diverged(steps: np.ndarray, values: np.ndarray, skipped: np.ndarray) -> bool:
+    """Whether a curve ends in skipped values, during which a window repeats its last result."""
+    is_stale = len(values) > 1 and values[-1] == values[-2]
+    return bool((skipped >= steps[-1] if is_stale else skipped > steps[-1]).any())
+
+
+def _stopped_early(steps: np.ndarray, furthest: int) -> bool:
+    """Whether a curve ends well before the furthest one, though another point was due."""
+    missing = furthest - steps[-1]
+    return bool(missing > _NOTABLE_SHARE * furthest and missing >= np.diff(steps).max(initial=0))
 
 
 def _warn_of_gaps(
@@ -191,7 +207,7 @@ def _warn_of_gaps(
             f"{group!r} has from {counts[0]} to {counts[-1]} runs of each task, so its "
             "interquartile mean leans toward the tasks with more."
         )
-    elif all(run.is_incomplete and not run.has_nonfinite for run in scores.runs):
+    elif all(math.isnan(run.score) and not run.has_nonfinite for run in scores.runs):
         start, end = next(iter(windows.values()))
         message = (
             f"No run of {group!r} has {key!r} in steps {max(0, start + 1):,} to {end:,}, so it "

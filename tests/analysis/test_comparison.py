@@ -124,11 +124,16 @@ def test_steps_to_threshold():
         ({10: None}, None, (1, 0), False),
         ({10: 500, 100: None}, 100, (1, 1), False),
         ({95: 500, 100: None}, 100, (0, 1), False),
+        ({10: 500, 100: 500}, 100, (0, 1), False),
+        ({10: 500, 100: 5}, 100, (0, 1), True),
         ({10: 500, 100: math.inf}, None, (0, 1), False),
         ({10: math.inf, 100: 5}, None, (0, 1), True),
         ({10: None, 100: 5}, 10, (0, 1), True),
     ],
-    ids=["stopped", "no value", "diverged", "diverged late", "inf", "early inf", "early NaN"],
+    ids=[
+        *("stopped", "no value", "diverged", "diverged late", "stale", "last partly NaN"),
+        *("inf", "early inf", "early NaN"),
+    ],
 )
 def test_an_unhealthy_run_is_flagged(points, skipped_at, flags, has_score):
     unhealthy = run_frame("bad", points, algo="a", seed=9)
@@ -141,10 +146,33 @@ def test_an_unhealthy_run_is_flagged(points, skipped_at, flags, has_score):
     assert table.loc["b"].notna().all()
 
 
+@pytest.mark.parametrize(
+    ("steps", "options", "incomplete"),
+    [
+        (range(1, 11), {"last": 1}, 1),
+        (range(1, 93), {}, 1),
+        (range(10, 91, 10), {"last": 0.5}, 1),
+        (range(1, 99), {}, 0),
+        (range(1, 100, 15), {}, 0),
+        (range(1, 51), {"until": 50}, 0),
+    ],
+    ids=["a tenth", "92%", "one point short", "98%", "no point due", "reaches until"],
+)
+def test_a_run_that_stopped_within_the_scored_steps_is_flagged(steps, options, incomplete):
+    short = run_frame("short", dict.fromkeys(steps, 7), algo="a")
+    table = compare(short, run_frame("whole", RAMP, algo="b"), **options)
+    assert (table.iqm["a"], table.incomplete.tolist()) == (7, [incomplete, 0])
+
+
 def test_runs_that_all_diverged_are_not_scored_by_their_healthy_stretch(tmp_path):
+    metrics = jm.Metrics({"loss": jm.Summary(), "window": jm.Window(3), "ema": jm.Ema(0.5)})
     with jm.Reporter([jm.writers.Jsonl(tmp_path)]) as reporter:
         for step, loss in enumerate([2.0, 1.0, math.nan, math.nan], 1):
-            reporter.report(jm.Metrics({"loss": jm.Summary()}).update({"loss": loss}), step)
+            values = dict.fromkeys(["loss", "window", "ema"], loss)
+            metrics = reporter.report(metrics.update(values), step)
+    for key in ("window", "ema"):
+        row = jm.compare(tmp_path, key, by="run").iloc[0]
+        assert (math.isnan(row.iqm), row.nonfinite) == (True, 1)
     row = jm.compare(tmp_path, "loss/mean", by="run").iloc[0]
     assert (math.isnan(row.iqm), row.incomplete, row.nonfinite) == (True, 1, 1)
 
@@ -183,6 +211,22 @@ def test_runs_with_other_names(tmp_path):
     with pytest.warns(UserWarning, match="No run of 'train"):
         table = jm.compare(tmp_path, "return", by=["run", "opt/lr"], baseline=("dqn", 0.1))
     assert table.index.tolist() == [("dqn", 0.1), ("ppo", 0.1), ("train", 0.1)]
+
+
+def test_runs_without_a_seed_are_pooled_silently_only_if_numbered(tmp_path):
+    for run, seed in {
+        "train": {},
+        "eval": {},
+        "trial9": {},
+        "trial10": {},
+        "a": {"seed": 0},
+    }.items():
+        log(tmp_path, {1: 1}, run=run, config={"lr": 0.1}, run_config=seed)
+    runs = jm.read_runs(tmp_path)
+    assert compare(runs[runs.run.str.startswith("trial")], by="lr").runs.tolist() == [2]
+    for other in ("train", "a,seed=0"):
+        with pytest.warns(UserWarning, match=f"'eval' and '{other}' are pooled.*no config entry"):
+            compare(runs[runs.run.isin(["eval", other])], by="lr")
 
 
 def test_a_baseline_without_a_config_gets_its_own_row(tmp_path):
