@@ -87,7 +87,11 @@ def _compare_options(parser: argparse.ArgumentParser) -> None:
         help="the share of the steps that is scored (default: %(default)s)",
     )
     add("--until", type=float, metavar="STEP", help="where to score (default: the last step)")
-    add("--normalize", metavar="FILE", help='JSON with the scores {"task": [low, high], ...}')
+    add(
+        "--normalize",
+        metavar="FILE",
+        help='JSON with the scores {"task": [low, high], ...}, or with [0, -1] for a loss',
+    )
     add(
         "--baseline",
         action="append",

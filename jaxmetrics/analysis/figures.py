@@ -28,12 +28,14 @@ def require_matplotlib() -> Any:
 
 def new_figure(width: float, height: float) -> "Figure":
     """An empty figure, with its size in inches."""
-    return require_matplotlib().Figure(figsize=(width, height), dpi=120, layout="constrained")
+    figure = require_matplotlib().Figure(figsize=(width, height), dpi=120, layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.08, w_pad=0.06)  # or a title touches the label above
+    return figure
 
 
 def wrapped(text: str, width: int) -> str:
     """Users' text in lines, without the control characters that an SVG file cannot hold."""
-    return textwrap.fill(printable(text), width)
+    return textwrap.fill(printable(text), width, break_on_hyphens=False)
 
 
 def style(number: int) -> dict[str, Any]:

@@ -97,13 +97,16 @@ def draw_panel(
 
 def _label_plainly(axis: "Axis") -> None:
     """Over a decade or two, a log axis reads better as 0.2, 0.5, 1 than in powers of ten."""
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, NullLocator
 
     low, high = axis.get_view_interval()
     if low >= 1e-4 and high <= min(1e6, 200 * low):
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())
+        if high < 10 * low:  # from 2.1 to 4.9, say, none of those would be in view
+            axis.set_major_locator(AutoLocator())
+            axis.set_minor_locator(NullLocator())
 
 
 def _draw(axes: "Axes", curves: list[Curve], style: dict[str, Any]) -> None:

@@ -89,6 +89,7 @@ def plot_runs(
         is_first = number % columns == 0 or name == tasks[0]
         figures.finish_axes(axes, x_label, key if task and is_first else "", notes)
 
+    figure.align_ylabels()
     sizes = {label: sorted(map(len, of_task.values())) for label, of_task in tasks_of.items()}
     captions = ["interquartile mean and 95% interval"] * any(n[-1] > 1 for n in sizes.values())
     captions += [f"smoothed by {smooth:g}"] * bool(smooth)

@@ -90,8 +90,13 @@ FORMATS = {"terminal": as_terminal, "markdown": as_markdown, "csv": as_csv, "lat
 
 
 def _rows(table: "DataFrame") -> list[tuple[tuple[Any, ...], list[Any]]]:
-    is_nested = table.index.nlevels > 1
-    return [(index if is_nested else (index,), row) for index, *row in table.itertuples(name=None)]
+    index: Any = table.index
+    levels = [index]
+    if index.nlevels > 1:  # its own tuples turn integers into floats if one is missing
+        pairs = zip(index.levels, index.codes, strict=True)
+        levels = [[level[at] if at >= 0 else None for at in codes] for level, codes in pairs]
+    rows = map(list, table.itertuples(index=False, name=None))
+    return list(zip(zip(*levels, strict=True), rows, strict=True))
 
 
 def _cells(table: "DataFrame", escape: Callable[[str], str]) -> list[list[str]]:

@@ -126,3 +126,11 @@ def test_names_stay_text_in_latex(named):
 def test_digits_suit_the_scores(scores, shown):
     table = jm.compare(score_frame({"a": np.transpose([scores])}), "return", by="algo")
     assert tables.as_terminal(table).splitlines()[2].split()[2] == shown
+
+
+def test_integers_stay_whole_beside_a_row_that_lacks_them(tmp_path, capsys):
+    log(tmp_path, {1: 1}, run_config={"lr": 0.1, "width": 2**53 + 1})
+    log(tmp_path, {1: 1}, run="sb3")
+    main(["compare", str(tmp_path), "--key=return", "--by=lr", "--by=width", "--format=csv"])
+    rows = [row.split(",")[:2] for row in capsys.readouterr().out.splitlines()]
+    assert rows == [["lr", "width"], ["0.1", str(2**53 + 1)], ["sb3", ""]]

@@ -228,6 +228,13 @@ def test_log_axes_say_what_they_hide(tmp_path):
     assert panel.texts[0].get_text() == "a: 1 values of 0 or less are off the log axis"
 
 
+@pytest.mark.parametrize(("low", "high"), [(2.3, 4.5), (0.9, 8), (0.03, 3), (1e-6, 1)])
+def test_a_log_axis_has_labels_to_read_values_by(tmp_path, low, high):
+    axis = plot_runs(log(tmp_path, {1: high, 2: low}), log="y").axes[0].yaxis
+    ticks = zip(axis.get_majorticklocs(), axis.get_majorticklabels(), strict=True)
+    assert len({label.get_text() for at, label in ticks if low <= at <= high}) >= 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"smooth": 10}, "below 1"), ({"log": True}, "'x', 'y' or 'xy'"), ({"x": "t"}, "x axis")],
