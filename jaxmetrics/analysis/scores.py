@@ -81,7 +81,8 @@ def score_runs(
         raise ValueError(f"{task!r} is both the task and in by. For a row per task, drop task.")
     loaded, key = _runs_of(loaded, key, by)
 
-    windows, scored = {}, {}
+    windows = {}
+    scored: dict[int, Scored] = {}
     for name, members in groups.by_task(loaded, task).items():
         end = int(max(run.last_step for run in members) if until is None else until)
         start = -math.inf if last == 1 or end <= 0 else math.floor(end * (1 - Fraction(str(last))))
