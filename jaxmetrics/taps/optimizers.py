@@ -48,7 +48,7 @@ def watch(
             `Histogram` of log10 of each element's size, from -12 to 3. Zeros are below the first
             edge. This costs far more than the norms.
         axis_name: The `pmap` or `shard_map` axis, or a tuple of them, along which the parameters
-            are sharded. Norms are then of the whole arrays.
+            are sharded. Norms and histograms are then of the whole arrays.
 
     Returns:
         A transformation of the same type. Outside `collect` it adds nothing to the program.
@@ -69,15 +69,16 @@ def watch(
     if not isinstance(depth, int | np.integer) or depth < 0:
         raise ValueError(f"watch got depth={depth!r}. Pass an integer of at least 0.")
     parent = keys.as_key(key)
+    axes = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         result = inner(updates, state, params, **extra)
         if collecting.value:
             trees = {"grad": updates, "update": result[0], "param": params}
             groups = {name: _subtrees(x, depth) for name, x in trees.items() if x is not None}
-            _tap_norms(parent, groups, axis_name)
+            _tap_norms(parent, groups, axes)
             if histograms:
-                _tap_histograms(parent, groups)
+                _tap_histograms(parent, groups, axes)
         return result
 
     if isinstance(optimizer, tuple):
@@ -101,10 +102,10 @@ def _subtrees(tree: Any, depth: int) -> dict[str, list[jax.Array]]:
     return groups
 
 
-def _tap_norms(parent: str, groups: dict[str, dict[str, list]], axis_name: Hashable | None) -> None:
+def _tap_norms(parent: str, groups: dict[str, dict[str, list]], axes: tuple) -> None:
     results: dict[str, dict[str, Any]] = {}
     for name, subtrees in groups.items():
-        squares = {path: _sum_of_squares(leaves, axis_name) for path, leaves in subtrees.items()}
+        squares = {path: _sum_of_squares(leaves, axes) for path, leaves in subtrees.items()}
         squares[_TOTAL] = sum(squares.values())
         results[f"{name}_norm"] = {path: jnp.sqrt(x) for path, x in squares.items() if path}
     if "param" in groups:
@@ -118,25 +119,30 @@ def _tap_norms(parent: str, groups: dict[str, dict[str, list]], axis_name: Hasha
     tap(parent, results)
 
 
-def _sum_of_squares(leaves: list[jax.Array], axis_name: Hashable | None) -> Any:
-    axes = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
-    # Under shard_map JAX knows which arrays are mere copies, and those must count once.
+def _copied_along(axes: tuple, leaf: jax.Array) -> tuple:
+    """The axes on which `shard_map` knows an array to be a mere copy, which must count once."""
     tracked = varying_axes([jax.lax.axis_index(axis) for axis in axes])
+    return tuple(axis for axis in axes if axis in tracked - varying_axes(leaf))
+
+
+def _sum_of_squares(leaves: list[jax.Array], axes: tuple) -> Any:
     sums: dict[tuple, Any] = collections.defaultdict(int)
     for leaf in leaves:
-        sharded = tuple(axis for axis in axes if axis not in tracked - varying_axes(leaf))
+        sharded = tuple(axis for axis in axes if axis not in _copied_along(axes, leaf))
         sums[sharded] += jnp.sum(jnp.square(_sizes(leaf)))
     return sum(jax.lax.psum(x, sharded) if sharded else x for sharded, x in sums.items())
 
 
-def _tap_histograms(parent: str, groups: dict[str, dict[str, list]]) -> None:
+def _tap_histograms(parent: str, groups: dict[str, dict[str, list]], axes: tuple) -> None:
     histogram, smallest = Histogram(_LOG10_EDGES), np.finfo(float_dtype()).tiny
     for name, subtrees in groups.items():
         for path, leaves in subtrees.items():
             for leaf in leaves:
                 exponents = jnp.log10(jnp.maximum(_sizes(leaf), smallest))
                 targets = dict.fromkeys(filter(None, (_TOTAL, path)), exponents)
-                tap((parent, f"{name}_log10"), targets, histogram)
+                copied = _copied_along(axes, leaf)
+                is_first = jax.lax.axis_index(copied) == 0 if copied else None
+                tap((parent, f"{name}_log10"), targets, histogram, mask=is_first)
 
 
 def _sizes(leaf: jax.Array) -> jax.Array:

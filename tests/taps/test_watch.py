@@ -82,7 +82,7 @@ def test_histograms():
 
 
 def test_axis_name_sums_shards_and_not_copies():
-    optimizer, grads = jm.watch(optax.sgd(1.0), depth=2, axis_name="model"), tree(0)
+    optimizer = jm.watch(optax.sgd(1.0), depth=2, histograms=True, axis_name="model")
     specs = {"body": {"kernel": P("model"), "bias": P()}, "scale": P()}
     mesh = jax.make_mesh((4,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
 
@@ -90,8 +90,10 @@ def test_axis_name_sums_shards_and_not_copies():
     def update(grads):
         return optimizer.update(grads, optimizer.init(grads))[0]
 
-    _, metrics = jax.jit(jm.collect(update))(jm.Metrics(), grads)
-    assert flatten(jm.summarize(metrics)["optimizer"]["grad_norm"]) == pytest.approx(norms(grads))
+    results = jm.summarize(jax.jit(jm.collect(update))(jm.Metrics(), tree(0))[1])["optimizer"]
+    assert flatten(results["grad_norm"]) == pytest.approx(norms(tree(0)))
+    counts = {key: bins.sum() for key, bins in flatten(results["grad_log10"]).items()}
+    assert counts == {"body/kernel": 12, "body/bias": 3, "scale": 1, "total": 16}
 
 
 def test_errors():
