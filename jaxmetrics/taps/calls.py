@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core import keys
@@ -16,6 +17,7 @@ from jaxmetrics.taps.primitive import Lanes, Tap, collecting
 from jaxmetrics.taps.trees import take_traced
 
 Value = TypeVar("Value")
+_Change = Callable[[Metrics, Any], Metrics]  # from a state and the tapped tree
 
 
 def tap(key: keys.Key, value: Value, metric: Metric | None = None, *, mask: Any = None) -> Value:
@@ -45,23 +47,31 @@ def tap(key: keys.Key, value: Value, metric: Metric | None = None, *, mask: Any 
     if not collecting.value:
         return value
     name = keys.as_key(key)
-    given = _checked(name, value if mask is None else Masked(value, mask), {})
-    traced, rebuild = take_traced(given)
-    outline = rebuild([0] * len(traced))  # the jaxpr outlives the tracers, so it holds none
-
-    def apply(metrics: Metrics, values: Sequence[jax.Array], lanes: Lanes) -> Metrics:
-        tree = _with_lanes(rebuild, values, lanes) if lanes.shape else rebuild(values)
-        return metrics.log(name, tree, metric)
-
-    def declare(metrics: Metrics) -> Metrics:
-        return declared_for(metrics, name, outline, metric)
-
-    Tap(_first_key(name, given), apply, declare).bind(traced)
+    _bind(
+        name,
+        value if mask is None else Masked(value, mask),
+        lambda metrics, outline: declared_for(metrics, name, outline, metric),
+        lambda metrics, tree: metrics.log(name, tree, metric),
+    )
     return value
+
+
+def tap_declared(key: str, values: Any, declaration: Any) -> None:
+    """Taps one `update` of a tree of metrics under `key`, so that they can share sources."""
+    if collecting.value:
+        _bind(
+            key,
+            values,
+            lambda metrics, _: metrics.declare({key: declaration}),
+            lambda metrics, tree: metrics.update({key: tree}),
+        )
 
 
 def on_collected(name: str, function: Callable[..., Metrics], *args: Any, **kwargs: Any) -> None:
     """Replaces the state of the innermost `collect` with `function(state, *args, **kwargs)`.
+
+    The function must have no effect where its keyword `when` is false. Under a `vmap` around
+    `collect`, that is all that stops it in a lane which skips a branch or has left a loop.
 
     Arguments may be traced. Outside any `collect` this does nothing, and under an inner `vmap` it
     raises an error about `name`.
@@ -72,9 +82,23 @@ def on_collected(name: str, function: Callable[..., Metrics], *args: Any, **kwar
 
     def apply(metrics: Metrics, values: Sequence[jax.Array], lanes: Lanes) -> Metrics:
         args, kwargs = rebuild(values)
+        for flag in lanes.flags:
+            kwargs["when"] = jnp.logical_and(as_numbers("when", kwargs["when"]), flag)
         return function(metrics, *args, **kwargs)
 
     Tap(name, apply, takes_lanes=False).bind(traced)
+
+
+def _bind(key: str, value: Any, declare: _Change, feed: _Change) -> None:
+    given = _checked(key, value, {})
+    traced, rebuild = take_traced(given)
+    outline = rebuild([0] * len(traced))  # the jaxpr outlives the tracers, so it holds none
+
+    def apply(metrics: Metrics, values: Sequence[jax.Array], lanes: Lanes) -> Metrics:
+        tree = _with_lanes(rebuild, values, lanes) if lanes.shape else rebuild(values)
+        return feed(metrics, tree)
+
+    Tap(_first_key(key, given), apply, lambda metrics: declare(metrics, outline)).bind(traced)
 
 
 def _checked(key: str, tree: Any, seen: dict[int, Any]) -> Any:

@@ -51,13 +51,13 @@ def collect(f: Callable[..., Result]) -> Callable[..., tuple[Result, Metrics]]:
                 "Write collect(f)(metrics, *args), starting from jm.Metrics()."
             )
         guards.require()
-        call, finish = made_pure(f, args, kwargs)
-        jaxpr, rebuild = trace(call)
-        taps = list(jaxprs.taps_in(jaxpr))
-        for tap in dict.fromkeys(equation.params["tap"] for equation in taps):
-            metrics = tap.declare(metrics)  # a loop's carry cannot gain keys
-        results, log = run(jaxpr, [], Collector(_varying_with(taps, metrics)))
-        return finish(rebuild(results)), log.metrics
+        with made_pure(f, args, kwargs) as (call, finish):
+            jaxpr, rebuild = trace(call)
+            taps = [equation for equation, _ in jaxprs.taps_in(jaxpr)]
+            for tap in dict.fromkeys(equation.params["tap"] for equation in taps):
+                metrics = tap.declare(metrics)  # a loop's carry cannot gain keys
+            results, log = run(jaxpr, [], Collector(_varying_with(taps, metrics)))
+            return finish(rebuild(results)), log.metrics
 
     # Without `__wrapped__`, or jit would take the positions of named arguments from `f`.
     functools.update_wrapper(collected, f, updated=())

@@ -1,7 +1,7 @@
 """Makes a function's taps count once a call, whatever its custom derivative does.
 
-`grad` runs the rules in place of the function. They may never call it, call it twice, or call it
-again in the backward pass.
+`grad` runs the rules in place of the function. They may never call it, call it twice, map it over
+other points, or call it again in the backward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from jaxmetrics.taps import jaxprs
 from jaxmetrics.taps.interpreter import Mute, run, trace, visited
 from jaxmetrics.taps.jaxprs import Jaxpr
 from jaxmetrics.taps.primitive import collecting, tapped_keys
+
+_CHANGING_COUNTS = ("scan", "while", "cond", "shard_map")
 
 
 def register() -> None:
@@ -46,7 +48,7 @@ def _forward(rule: Callable, function: Any, primals_of: Callable, own: Callable,
         return rule(*args)
     own().update(keys)
     replacement, rebuild = trace(lambda: rule(*args))
-    if _tapped_in_order(replacement, keys) == _tapped_in_order(original, keys):
+    if _places(replacement, keys) == _places(original, keys):  # so the function need not run twice
         return rebuild(core.jaxpr_as_fun(replacement)())
     core.jaxpr_as_fun(original)()  # for its taps alone
     return rebuild(run(replacement, [], Mute(keys))[0])
@@ -57,5 +59,19 @@ def _backward(rule: Callable, own: Callable, *args: Any) -> Any:
     return visited(lambda: rule(*args), Mute(frozenset(own()))) if own() else rule(*args)
 
 
-def _tapped_in_order(jaxpr: Jaxpr, keys: frozenset[str]) -> list[str]:
-    return [key for each in jaxprs.taps_in(jaxpr) if (key := each.params["tap"].key) in keys]
+def _places(jaxpr: Jaxpr, keys: frozenset[str]) -> list[tuple]:
+    """For each tap of these keys, in order, all that decides how many values it logs."""
+    return [
+        (
+            tap.params["tap"].key,
+            tap.params["lanes"],
+            [getattr(atom.aval, "shape", None) for atom in tap.invars],
+            [
+                (each.primitive, each.params.get("length"))
+                for each in around
+                if each.primitive.name in _CHANGING_COUNTS
+            ],
+        )
+        for tap, around in jaxprs.taps_in(jaxpr)
+        if tap.params["tap"].key in keys
+    ]

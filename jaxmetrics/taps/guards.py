@@ -38,24 +38,34 @@ from jaxmetrics.taps.primitive import (
 
 @functools.cache
 def require() -> None:
-    """Registers the guards, and raises if this JAX's control flow goes around them."""
+    """Registers the guards, and raises if this JAX's control flow or derivatives go around them."""
     _register()
-    probe = Tap("", GUARDED_LOOP.apply)
+    probe = Tap("probe", GUARDED_LOOP.apply)
 
     def body(*_: Any) -> Any:
         probe.bind([])
+
+    def same(x: Any) -> Any:
+        body()
+        return x
+
+    forward, reverse = jax.custom_jvp(same), jax.custom_vjp(same)
+    forward.defjvp(lambda primals, tangents: (same(same(*primals)), *tangents))
+    reverse.defvjp(lambda x: (same(same(x)), None), lambda _, cotangent: (cotangent,))
 
     def tapping() -> None:
         jax.lax.scan(lambda *_: (body(), None), None, length=2)
         jax.lax.while_loop(lambda _: False, body, None)
         jax.lax.cond(True, body, lambda: None)
+        jax.grad(lambda x: forward(reverse(x)))(0.0)
 
     with jax.disable_jit(False):
-        found = [each.params for each in jaxprs.taps_in(trace(tapping)[0])]
-    if [params["guards"] for params in found if params["tap"] is probe] != [1, 1, 1]:
+        found = [each.params for each, _ in jaxprs.taps_in(trace(tapping)[0])]
+    if [params["guards"] for params in found if params["tap"] is probe] != [1, 1, 1, 0, 0]:
         raise RuntimeError(
-            f"collect cannot count taps in the loops and branches of JAX {jax.__version__} as it "
-            "is configured. Turn off experimental flags such as jax_scan3, or upgrade jaxmetrics."
+            "collect cannot count taps in the loops, branches and custom derivatives of JAX "
+            f"{jax.__version__} as it is configured. Turn off experimental flags such as jax_scan3 "
+            "and jax_custom_vjp3, or upgrade jaxmetrics."
         )
 
 

@@ -22,8 +22,9 @@ class Collector(NamedTuple):
 
     def visit(self, operands: Sequence[Any], tap: Tap, guards: int, lanes: tuple) -> "Collector":
         masks = [guard for guard in operands[:guards] if jax.typeof(guard).ndim]
+        flags = [guard for guard in operands[:guards] if not jax.typeof(guard).ndim]
         values = [jnp.asarray(value) for value in operands[guards:]]
-        return Collector(tap.apply(self.metrics, values, Lanes(lanes, masks)))
+        return Collector(tap.apply(self.metrics, values, Lanes(lanes, masks, flags)))
 
 
 class Guard(NamedTuple):

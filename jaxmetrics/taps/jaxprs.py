@@ -70,14 +70,14 @@ def keys_in(equation: core.JaxprEqn) -> set[str]:
     return tapped_keys(effect for part in parts for effect in part.effects)
 
 
-def taps_in(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Every tap's equation, at any depth, in the program's order."""
+def taps_in(jaxpr: Jaxpr, around: tuple = ()) -> Iterator[tuple[core.JaxprEqn, tuple]]:
+    """Every tap's equation, at any depth, in the program's order, with the equations around it."""
     for equation in opened(jaxpr)[0].eqns:
         if equation.primitive is tap_p:
-            yield equation
+            yield equation, around
         elif tapped_keys(equation.effects):
             for inner in core.jaxprs_in_params(equation.params):
-                yield from taps_in(inner)
+                yield from taps_in(inner, (*around, equation))
 
 
 def holds_taps(jaxpr: Jaxpr) -> bool:

@@ -20,10 +20,11 @@ collecting = jax.make_user_context(False)
 
 
 class Lanes(NamedTuple):
-    """The axes that `vmap`s have put before a tap's values."""
+    """The axes that `vmap`s have put before a tap's values, and where the tap really ran."""
 
     shape: tuple[int, ...]
     masks: list[jax.Array]  # each shaped like a leading part of `shape`
+    flags: list[jax.Array]  # scalars, false only for the idle lanes of a `vmap` around `collect`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

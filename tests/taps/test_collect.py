@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxmetrics as jm
+from jaxmetrics.taps import guards
 
 
 def results(f, *args, metrics=None):
@@ -161,6 +162,21 @@ def test_a_function_s_taps_count_even_if_its_rule_never_calls_it():
     assert results(jax.grad(lambda xs: jax.vmap(sine)(xs).sum()), jnp.arange(4.0)) == {"x": 6}
 
 
+@pytest.mark.parametrize("mapped", [jax.vmap, lambda f: lambda x: lax.map(f, x), lambda f: f])
+def test_a_rule_that_calls_its_function_once_on_several_points_adds_no_count(mapped):
+    def square(x):
+        return jm.tap("x", x, jm.Sum()) ** 2
+
+    def finite_difference(primals, tangents):
+        below, at, above = mapped(square)(primals[0] + jnp.arange(-1, 2))
+        return at, (above - below) / 2 * tangents[0]
+
+    f = jax.custom_jvp(square)
+    f.defjvp(finite_difference)
+    slope, metrics = jm.collect(jax.grad(f))(jm.Metrics(), 3.0)
+    assert (slope, jm.summarize(metrics)) == (6, {"x": 3})
+
+
 def test_a_rule_that_refuses_or_calls_itself_is_no_obstacle():
     @jax.custom_jvp
     def strict(x):
@@ -222,6 +238,17 @@ def twice_declared(x):
 def test_refusals_name_the_key(f, error, message):
     with pytest.raises(error, match=message):
         results(f, jnp.ones(2))
+
+
+@pytest.mark.parametrize("flag", ["jax_scan3", "jax_custom_vjp3"])
+def test_a_jax_that_goes_around_the_guards_is_refused(flag):
+    guards.require.cache_clear()  # as in a program that sets the flag at its start
+    jax.config.update(flag, True)
+    try:
+        with pytest.raises(RuntimeError, match=flag):
+            results(running_total, jnp.ones(2))
+    finally:
+        jax.config.update(flag, False)
 
 
 def test_a_forgotten_state_is_explained():

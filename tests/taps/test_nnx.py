@@ -54,6 +54,25 @@ def test_nnx_objects_change_in_place():
     np.testing.assert_allclose(*(model.kernels[...] for model in models), atol=1e-4)
 
 
+def test_static_attributes_removals_and_identity_are_kept():
+    def evaluate(model):
+        model.eval()
+        del model.passes
+        return model
+
+    model = Stack()
+    model.dropout = nnx.Dropout(0.5)
+    assert jm.collect(evaluate)(jm.Metrics(), model)[0] is model
+    assert model.dropout.deterministic and not hasattr(model, "passes")
+
+
+def test_an_object_from_outside_jit_can_be_read_and_gains_no_tracer():
+    model = Stack()
+    read = jm.collect(lambda model, x: jm.tap("x", model.passes[...] + x))
+    assert jm.summarize(jax.jit(lambda x: read(jm.Metrics(), model, x)[1])(2.0)) == {"x": 2}
+    assert float(model.passes[...]) == 0
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_nnx_with_accumulated_gradients_on_a_mesh(kind):
     graph, params, rest = nnx.split(Stack(), nnx.Param, ...)

@@ -28,6 +28,21 @@ def test_seeds_around_collect_are_runs_and_each_report_resets():
     assert jm.summarize(metrics)["loss"].tolist() == [5, 50]
 
 
+def test_a_seed_that_skips_a_branch_or_has_left_a_loop_does_not_report():
+    def until(last):
+        def step(number, _):
+            jm.tap("n", 1, jm.Sum())
+            jax.lax.cond(number != last - 2, lambda: reporter.stream_taps(number), lambda: None)
+
+        jax.lax.fori_loop(0, last, step, None)
+
+    memory = jm.writers.Memory()
+    with jm.Reporter([memory]) as reporter:
+        jax.jit(jax.vmap(jm.collect(until), (None, 0)))(jm.Metrics(), jnp.array([1, 3]))
+    seen = [(each.run, each.step, each.results["n"]) for each in memory.records]
+    assert sorted(seen) == [(0, 0, 1), (1, 0, 1), (1, 2, 2)]
+
+
 def test_outside_collect_nothing_happens_and_under_an_inner_vmap_it_raises():
     memory = jm.writers.Memory()
     with jm.Reporter([memory]) as reporter:
