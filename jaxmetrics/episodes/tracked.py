@@ -1,14 +1,15 @@
 """`Tracked`, a wrapper that taps the finished episodes of a gymnax-style environment."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
 
-from jaxmetrics.core import keys
+from jaxmetrics.core import keys, layout
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.protocol import resolve
+from jaxmetrics.episodes.fields import Field, read_info
 from jaxmetrics.episodes.tracker import Episodes
 from jaxmetrics.stats.window import Window
 
@@ -37,7 +38,8 @@ class Tracked:
         env: Has `reset(key, ...)` and `step(key, state, action, ...)`, and resets itself.
         key: The parent of every key.
         over: How to aggregate each per-episode value, as in `Episodes.metrics`.
-        overrides: Other metrics for some keys, as in `Episodes.metrics`.
+        overrides: Other metrics for some keys, as in `Episodes.metrics`. A source that is not one
+            of those keys, such as the codes of a `By`, is read from each step's `info`.
         **options: Those of `Episodes`, such as `gamma` and `info`. `autoreset` is `"same_step"`,
             as in gymnax, unless it is given.
 
@@ -79,10 +81,8 @@ class Tracked:
         self.unwrapped = env
         self._key = keys.as_key(key)
         self._options: dict[str, Any] = {"autoreset": "same_step"} | options
-        self._keys_by_metric = collections.defaultdict(list)
-        declared = Episodes(**self._options).metrics(over, overrides=overrides)
-        for name, metric in keys.flatten(declared).items():
-            self._keys_by_metric[metric].append(name)
+        self._declaration = Episodes(**self._options).metrics(over, overrides=overrides)
+        self._from_info = _other_sources(self._declaration)
 
     def reset(self, *args: Any, **kwargs: Any) -> tuple[Any, TrackedState]:
         """The wrapped `reset`, with no episode in progress."""
@@ -91,7 +91,7 @@ class Tracked:
 
     def step(self, key: Any, state: TrackedState, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The wrapped `step`, which also taps the episode if this ends it."""
-        from jaxmetrics.taps import tap  # only its users pay for the import
+        from jaxmetrics.taps.calls import tap_declared  # only its users pay for the import
 
         if not isinstance(state, TrackedState):
             raise TypeError(
@@ -113,9 +113,8 @@ class Tracked:
             truncated=_scalar(*truncated) if truncated else False,
             info=info,
         )
-        values = keys.flatten(finished)
-        for metric, names in self._keys_by_metric.items():
-            tap(self._key, {name: values[name] for name in names}, metric)
+        others = {name: read_info(field, info) for name, field in self._from_info.items()}
+        tap_declared(self._key, keys.flatten(finished) | others, self._declaration)
         return observation, TrackedState(inner, episodes), *results[2:]
 
     def __getattr__(self, name: str) -> Any:
@@ -129,6 +128,17 @@ class Tracked:
 
     def __repr__(self) -> str:
         return f"Tracked({self.unwrapped!r}, key={self._key!r})"
+
+
+def _other_sources(declaration: dict[str, Any]) -> dict[str, Field]:
+    """What the metrics read besides the episode's own values, each with its name in `info`."""
+    entries, own = layout.parse(declaration)[0], keys.flatten(declaration)
+    return {
+        source: Field(keys.as_key(name), ())
+        for entry in entries
+        for source, name in zip(entry.sources, resolve(entry.metric).sources, strict=False)
+        if source not in own
+    }
 
 
 def _scalar(value: Any) -> Any:

@@ -64,6 +64,25 @@ def test_tracked_with_options_in_a_loop_that_each_lane_leaves_at_its_own_time():
     assert env.name == "countdown"
 
 
+def test_tracked_feeds_metrics_that_read_other_keys_or_info():
+    overrides = {"steps": jm.By("fuel", jm.Counter(), 3), "return": jm.Ratio("return", "length")}
+    overrides["length"] = jm.By("fuel", jm.Sum(), ("none", "last"))
+    env = jm.episodes.Tracked(Countdown(), overrides=overrides)
+
+    def play(length, action):
+        def step(state, _):
+            return env.step(None, state, action, length)[1], None
+
+        jax.lax.scan(step, env.reset(None, length)[1], length=5)
+
+    declared = jm.Metrics({"episode": {"per_episode": jm.Ratio("return", "count")}})
+    _, metrics = jm.collect(jax.vmap(play))(declared, jnp.array([1, 2]), jnp.array([1.0, 10.0]))
+    results = jm.summarize(metrics)["episode"]
+    assert results["steps"].tolist() == [0, 5 + 2, 3]
+    assert results["length"] == {"none": 0, "last": 5 + 4}
+    assert (results["return"], results["per_episode"]) == pytest.approx((45 / 9, 45 / 7))
+
+
 def test_tracked_errors():
     with pytest.raises(TypeError, match=r"first result of gymnax\.make"):
         jm.episodes.Tracked((Countdown(), 3))
