@@ -24,8 +24,9 @@ class Derived:
     {'std': 3.0, 'variance': 9.0}
 
     Args:
-        function: A JAX function of one seed's results, which gives an array or a dict of them. It
-            is compared by identity, and checkpoints ignore it.
+        function: A JAX function of one seed's results, which gives an array or a dict of them.
+            Counts reach it as rounded floats, as in `Metrics.compute`. It is compared by identity,
+            and checkpoints ignore it.
         *keys: Its arguments: keys, or parts of results such as `"grad/std"`, relative to the dict
             in which this is declared.
     """
