@@ -179,4 +179,5 @@ def _flip_negatives(bits: Array) -> Array:
 def _two_words(total: Array, dtype: np.dtype) -> Total:
     high = total.astype(dtype)
     low = (total - high.astype(total.dtype)).astype(dtype)
-    return Total(jnp.where(jnp.isnan(high), np.inf, high), jnp.where(jnp.isfinite(high), low, 0))
+    high = lax.select(high == high, high, lax.full_like(high, np.inf))
+    return Total(high, lax.select(lax.is_finite(high), low, lax.full_like(low, 0)))
