@@ -38,12 +38,23 @@ class Quotient(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Mean(Unordered):
-    """The mean of all observations, Σwx / Σw.
+    """The mean of all observations since the last reset, or NaN if there were none.
+
+    Every element counts once, however the batches are cut, or by its weight if it is `Weighted`.
+    `Ema` and `Window` follow recent values instead, and `Summary` adds the spread.
 
     >>> metrics = jm.Metrics({"loss": jm.Mean()})
     >>> metrics = metrics.update({"loss": jnp.array([1.0, 2.0])}).update({"loss": 6.0})
     >>> jm.summarize(metrics)
     {'loss': 3.0}
+
+    Like every metric, it takes `shape=`, to keep trailing axes apart, and `lifetime=True`, to
+    survive `Metrics.reset`:
+
+    >>> metrics = jm.Metrics({"by_head": jm.Mean(shape=(2,), lifetime=True)})
+    >>> metrics = metrics.update({"by_head": jnp.array([[1.0, 5.0], [3.0, 7.0]])}).reset()
+    >>> jm.summarize(metrics)["by_head"].tolist()
+    [2.0, 6.0]
     """
 
     flat = False

@@ -29,6 +29,14 @@ class Metric(abc.ABC):
     hashable; declare them as the fields of a frozen dataclass. For several inputs, integers or
     large values, subclass `InputMetric`.
 
+    >>> class Peak(jm.Metric):
+    ...     def init(self): return jnp.zeros(())
+    ...     def update(self, state, batch): return jnp.maximum(state, abs(batch.values).max())
+    ...     def merge(self, a, b): return jnp.maximum(a, b)
+    ...     def compute(self, state): return state
+    >>> jm.summarize(jm.Metrics().log("grad", jnp.array([2.0, -3.0]), Peak()))
+    {'grad': 3.0}
+
     Attributes:
         shape: Trailing axes of the value that are kept apart, each element with its own state.
         lifetime: Whether the state survives `Metrics.reset()`.

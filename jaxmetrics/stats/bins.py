@@ -61,7 +61,8 @@ class _Binned(Unordered):
 class Histogram(_Binned):
     """Counts below `edges[0]`, in each bin, and above `edges[-1]`: one more count than edges.
 
-    As in NumPy, a bin includes its left edge, and the last bin its right edge too.
+    As in NumPy, a bin includes its left edge, and the last bin its right edge too. Where the range
+    is not known ahead, use `Quantiles`.
 
     >>> metrics = jm.Metrics({"x": jm.Histogram([0, 1, 2])}).update({"x": jnp.array([0.5, 2, 7])})
     >>> jm.summarize(metrics)["x"].tolist()

@@ -29,7 +29,8 @@ class Ema(InputMetric):
     """An exponential moving average over ticks, S / C.
 
     The first tick with a valid value sets S = Σwx and C = Σw. Each later one moves both toward
-    its own sums by `coeff`. A tick with no valid value changes nothing.
+    its own sums by `coeff`. A tick with no valid value changes nothing. It survives resets.
+    `Window` forgets by the number of observations instead.
 
     >>> metrics = jm.Metrics({"loss": jm.Ema(0.25)}).update({"loss": 8.0}).update({"loss": 4.0})
     >>> jm.summarize(metrics)

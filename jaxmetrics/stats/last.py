@@ -20,6 +20,8 @@ class _Newest(NamedTuple):
 class Last(InputMetric):
     """The newest valid observation: by tick, then by position, then by device.
 
+    Use it for a value that is set, not sampled, such as a learning rate. `Window` keeps several.
+
     >>> jm.summarize(jm.Metrics({"lr": jm.Last()}).update({"lr": 0.5}).update({"lr": 0.25}))
     {'lr': 0.25}
     """

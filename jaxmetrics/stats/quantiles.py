@@ -53,7 +53,7 @@ class Quantiles(Unordered):
     """A dict such as `p50`, `p90` and `p99`, each within 1% of the order statistic.
 
     The order statistic for `q` is the ⌈qn⌉-th smallest of n observations. A key takes 143 KiB,
-    whatever it is fed.
+    whatever it is fed. `Histogram` counts in bins of your choice.
 
     >>> metrics = jm.Metrics({"ms": jm.Quantiles((0.5, 1))}).update({"ms": jnp.arange(1, 101)})
     >>> {name: round(value) for name, value in jm.summarize(metrics)["ms"].items()}

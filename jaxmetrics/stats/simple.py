@@ -17,6 +17,8 @@ from jaxmetrics.core.reduction import exact_sum
 class Sum(Unordered):
     """The compensated sum of all observations, Σwx. It is 0 with no data.
 
+    It starts again at each reset. For integers, such as steps or tokens, use `Counter`.
+
     >>> jm.summarize(jm.Metrics({"cost": jm.Sum()}).update({"cost": jnp.array([0.5, 2.0])}))
     {'cost': 2.5}
     """
@@ -49,6 +51,8 @@ def require_integers(numbers: Array, remedy: str = "") -> None:
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Counter(Unordered):
     """The exact total of bools and integers, up to ±2^63, with or without x64 mode.
+
+    It survives resets unless `lifetime=False`, so it can be a report's `step`. `Sum` adds floats.
 
     >>> metrics = jm.Metrics({"tokens": jm.Counter()}).update({"tokens": jnp.full(5, 10**9)})
     >>> jm.summarize(metrics)
@@ -108,7 +112,7 @@ class _Extreme(Unordered):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Max(_Extreme):
-    """The largest observation.
+    """The largest observation since the last reset, or with `lifetime=True` the best so far.
 
     >>> jm.summarize(jm.Metrics({"best": jm.Max()}).update({"best": jnp.array([1.0, 4.0])}))
     {'best': 4.0}
@@ -118,7 +122,7 @@ class Max(_Extreme):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Min(_Extreme):
-    """The smallest observation.
+    """The smallest observation since the last reset. See also `Max` and `Summary`.
 
     >>> jm.summarize(jm.Metrics({"worst": jm.Min()}).update({"worst": jnp.array([1.0, 4.0])}))
     {'worst': 1.0}

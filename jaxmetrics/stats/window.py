@@ -53,7 +53,8 @@ _REDUCTIONS: dict[str, Callable[[Batch, int], Any]] = {
 class Window(InputMetric):
     """A statistic of the last `size` valid observations, ordered by tick and then by position.
 
-    Merging keeps the newest by age in ticks; at equal age the later device is newer.
+    Merging keeps the newest by age in ticks; at equal age the later device is newer. It survives
+    resets unless `lifetime=False`. `Ema` forgets gradually, in less memory.
 
     >>> metrics = jm.Metrics({"return": jm.Window(2)}).update({"return": jnp.array([9.0, 1, 3])})
     >>> jm.summarize(metrics)
