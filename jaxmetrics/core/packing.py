@@ -15,6 +15,7 @@ import numpy as np
 from jaxmetrics.core.exact import Array
 
 _SCALARS_PER_KERNEL = 32
+_MOST_FUSED = 8  # operands of a concatenation
 
 WORDS = "words"
 Arrays = dict[str, Array]
@@ -22,15 +23,28 @@ Arrays = dict[str, Array]
 
 def stack(arrays: Sequence[Array]) -> Array:
     """`jnp.stack`, made cheap for hundreds of scalars."""
-    if arrays[0].ndim:
-        return jnp.stack(arrays)
-    # XLA gives each operand of a wide concatenation a kernel of its own, but fuses a selection.
-    blocks = []
-    for start in range(0, len(arrays), _SCALARS_PER_KERNEL):
-        block = arrays[start : start + _SCALARS_PER_KERNEL]
-        cases = [jax.lax.broadcast(scalar, (len(block),)) for scalar in block]
-        blocks.append(jax.lax.select_n(jax.lax.iota(jnp.int32, len(block)), *cases))
-    return jnp.concatenate(blocks)
+    # JAX's own fails under a `vmap` over an Explicit mesh axis, if any array is a constant.
+    rows = [jax.lax.expand_dims(array, (0,)) for array in arrays]
+    if not arrays[0].ndim:
+        starts = range(0, len(rows), _SCALARS_PER_KERNEL)
+        rows = [_fused(rows[at : at + _SCALARS_PER_KERNEL]) for at in starts]
+    return jax.lax.concatenate(rows, 0)
+
+
+def _fused(rows: Sequence[Array]) -> Array:
+    """Overlays narrow concatenations, since XLA gives each operand of a wide one its own kernel."""
+    size = len(rows)
+    if size <= _MOST_FUSED:
+        return jax.lax.concatenate(rows, 0)
+
+    def placed(start: int) -> Array:
+        part = jax.lax.concatenate(rows[start : start + _MOST_FUSED], 0)
+        return jax.lax.pad(part, np.zeros((), part.dtype), [(start, size - start - len(part), 0)])
+
+    whole = placed(0)
+    for start in range(_MOST_FUSED, size, _MOST_FUSED):
+        whole = jnp.where(jax.lax.iota(np.int32, size) < start, whole, placed(start))
+    return whole
 
 
 def named_leaves(tree: Any) -> Arrays:
@@ -99,7 +113,8 @@ class Packing:
 
 def _scalar(words: Array, start: int, stop: int, dtype: np.dtype) -> Array:
     part = jax.lax.slice(words, (start,), (stop,))
-    part = part.reshape(()) if stop == start + 1 else part
+    if stop == start + 1:  # a reshape would lose the mesh axis of a leading axis of size 1
+        part = jax.lax.squeeze(part, (0,))
     return part != 0 if dtype.kind == "b" else jax.lax.bitcast_convert_type(part, dtype)
 
 

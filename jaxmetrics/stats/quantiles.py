@@ -16,6 +16,8 @@ from jaxmetrics.stats.simple import Max, Min
 from jaxmetrics.stats.tally import tally
 
 _BINS_PER_OCTAVE = 36  # a bin's geometric middle is within 2^(1/72) - 1 = 0.97% of its ends
+# A table, since processors round `exp2` differently.
+_MIDDLES = np.exp2((np.arange(_BINS_PER_OCTAVE) + 0.5) / _BINS_PER_OCTAVE)
 
 
 class _Sketch(NamedTuple):
@@ -42,7 +44,7 @@ def _bin(values: Array) -> Array:
 def _middle(bins: Array) -> Array:
     offset = bins - _bins_per_sign()
     octave, within = jnp.divmod(jnp.abs(offset) - 1, _BINS_PER_OCTAVE)
-    fraction = jnp.exp2((within.astype(float_dtype()) + 0.5) / _BINS_PER_OCTAVE)
+    fraction = jnp.asarray(_MIDDLES, float_dtype())[within]
     magnitude = jnp.ldexp(fraction, octave + np.finfo(float_dtype()).minexp)
     return jnp.sign(offset).astype(magnitude.dtype) * magnitude
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmetrics.core.axes import varying_like
 from jaxmetrics.core.exact import Array, Count, float_dtype, select
 
 _WORD = 32
@@ -78,6 +79,8 @@ class Ring(NamedTuple):
     ) -> tuple[Array, Count, Array]:
         """Each slot looks up the observation that lands in it: best for large batches."""
         size = self.values.size
+        # Under a `vmap` over an Explicit mesh axis, JAX will not index what all lanes share.
+        values, valid = varying_like((values, valid), self.head)
         words, ends = _pack(valid)
         added = ends[-1]
         behind = self._head_after(added) - 1 - jnp.arange(size, dtype=jnp.int32)

@@ -4,7 +4,6 @@ import dataclasses
 import operator
 from typing import Any, NamedTuple, final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -42,26 +41,30 @@ def centred(
     batch: Batch, sums: Quotient, lowest: Array, highest: Array, term: Term = itself
 ) -> tuple[Total, Total]:
     """The mean in two words, and Σ w (x - mean)², where x is `term` of the batch's values."""
-    if batch.valid.size > _MANY and sums.total.high.dtype == np.float32:
-        # The rounding of each weight's product averages out, so the sums hold both words.
-        with jax.enable_x64(True):
-            total, weight = (x.high.astype(float) + x.low.astype(float) for x in sums)
-            mean = _within(total, weight, lowest.astype(float), highest.astype(float))
-            rough = mean.astype(np.float32)
-            centre = Total(rough, (mean - rough.astype(float)).astype(np.float32))
-    else:
-        rough = _within(sums.total.high, sums.weight.high, lowest, highest)
-        gaps = batch.reduce(sums=[lambda x: term(x) - rough]).sums[0].high
-        offset = gaps / jnp.where(sums.weight.high > 0, sums.weight.high, 1)
-        centre = Total.of(rough) + Total.of(offset)
-    squares = batch.reduce(sums=[lambda x: (term(x) - centre.high - centre.low) ** 2]).sums[0]
-    return centre, squares
+    weight = lax.max(sums.weight.high, np.finfo(lowest.dtype).tiny)
+    # Clipping makes the rough mean exact for a constant, and finite if a sum overflowed.
+    rough = _or_zero(lax.clamp(lowest, sums.total.high / weight, highest))
+    if batch.valid.size <= _MANY:
+        offset = batch.reduce(sums=[lambda x: term(x) - rough]).sums[0].high / weight
+    else:  # the rounding of each weight's product averages out, which saves that pass
+        gap = _remainder(sums, rough) / weight
+        offset = _or_zero(lax.clamp(lowest - rough, gap, highest - rough))
+    squares = batch.reduce(sums=[lambda x: (term(x) - rough - offset) ** 2]).sums[0]
+    return Total.of(rough) + Total.of(offset), squares
 
 
-def _within(total: Array, weight: Array, lowest: Array, highest: Array) -> Array:
-    """A mean that is exact for a constant, finite if a sum overflowed, and 0 with no data."""
-    mean = lax.clamp(lowest, total / lax.max(weight, np.finfo(weight.dtype).tiny), highest)
-    return lax.select(lax.is_finite(mean), mean, lax.full_like(mean, 0))
+def _or_zero(x: Array) -> Array:
+    return jnp.where(lax.is_finite(x), x, 0)
+
+
+def _remainder(sums: Quotient, mean: Array) -> Array:
+    """`total - mean * weight`, from products of half-length floats, which are exact."""
+    limits = np.finfo(mean.dtype)
+    a, b = (
+        lax.reduce_precision(x, limits.nexp, limits.nmant // 2) for x in (mean, sums.weight.high)
+    )
+    left = sums.total.high - a * b - a * (sums.weight.high - b) - (mean - a) * b
+    return left - (mean - a) * (sums.weight.high - b) + (sums.total.low - mean * sums.weight.low)
 
 
 class Pooling(NamedTuple):

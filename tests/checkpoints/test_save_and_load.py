@@ -28,7 +28,13 @@ def test_format_1_opens_whole_and_carries_on():
     metrics = jm.load(FORMATS / "checkpoint-v1.npz", jm.Metrics(streams.DECLARED))
     fed, expected = (np.load(FORMATS / f"checkpoint-v1-{name}.npz") for name in ("fed", "results"))
     values = jax.tree.unflatten(jax.tree.structure(streams.stream(0)), fed.values())
-    streams.assert_same(jm.summarize(jax.jit(streams.extend)(metrics, *values)), dict(expected))
+    expected = dict(expected)
+    for key in ("quantiles/m/p50", "quantiles/m/p90", "quantiles/m/p99"):
+        # The sample has its processor's rounding of a bin's middle, and we give the exact one.
+        middle = np.float32(2 ** ((np.floor(36 * np.log2(expected[key])) + 0.5) / 36))
+        assert abs(middle - expected[key]) <= np.spacing(middle)
+        expected[key] = middle
+    streams.assert_same(jm.summarize(jax.jit(streams.extend)(metrics, *values)), expected)
 
 
 @pytest.mark.parametrize("workers", [2, 5])

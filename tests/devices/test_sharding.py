@@ -143,6 +143,22 @@ def test_a_mesh_of_one_device():
             assert jm.summarize(jax.jit(program)(*arguments))["a"].tolist() == [6]
 
 
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_every_metric_keeps_an_explicit_leading_axis(seeds):
+    """Traced only. Constants beside sharded values, and axes of size 1, are where JAX loses it."""
+    tick = jax.tree.map(lambda x: x[0], VALUES | COMMON)
+    more = {f"more/{n}": np.float32(n) for n in range(10)}
+    empty = jm.Metrics(streams.DECLARED | dict.fromkeys(["own", *more], jm.Mean())).split(seeds)
+
+    def run(parts, own):
+        parts = jax.vmap(lambda part, x: part.update(tick | more | {"own": x}))(parts, own)
+        return parts.merge(parts).reset().split(2)
+
+    with jax.set_mesh(jax.make_mesh((seeds,), ("x",))):
+        shapes = jax.eval_shape(run, *jax.device_put((empty, np.ones(seeds, "f4")), P("x")))
+    assert {tuple(leaf.sharding.spec)[:2] for leaf in jax.tree.leaves(shapes)} == {(None, "x")}
+
+
 def test_keys_declared_inside_shard_map_can_be_a_scan_carry(mesh):
     @jax.shard_map(in_specs=P("x"), out_specs=P("x"))
     def run(part, xs):
