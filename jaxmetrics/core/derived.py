@@ -90,7 +90,7 @@ def derive(formulas: Formulas, results: Mapping[str, Any]) -> dict[str, Array]:
         del waiting[key]
 
     def argument(name: str, path: Sequence[str]) -> Any:
-        for key in [key for key in waiting if _overlap(key, name)]:
+        for key in [key for key in waiting if keys.overlap(key, name)]:
             if key in path:
                 raise ValueError(f"Key {key!r} is derived from itself, through {name!r}.")
             if key in waiting:
@@ -106,10 +106,6 @@ def derive(formulas: Formulas, results: Mapping[str, Any]) -> dict[str, Array]:
     while waiting:
         evaluate(next(iter(waiting)), ())
     return derived
-
-
-def _overlap(a: str, b: str) -> bool:
-    return f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")
 
 
 @struct.dataclass

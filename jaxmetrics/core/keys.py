@@ -130,3 +130,8 @@ def suggestion(key: str, known: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
     return f"Known keys: {listed or 'none'}."
+
+
+def overlap(a: str, b: str) -> bool:
+    """Whether one key is at, above or under the other."""
+    return f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")

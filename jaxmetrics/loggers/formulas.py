@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.derived import Derived, DerivedReadings, derive
+from jaxmetrics.core.keys import overlap
 from jaxmetrics.core.results import HostResults
 from jaxmetrics.host.results import fetch
 from jaxmetrics.loggers.metrics import Formula
@@ -75,8 +76,7 @@ class Functions(Reducer):
 
 
 def overlaps(name: str, others: Iterable[str]) -> bool:
-    """Whether a name is at, above or under one of the others."""
-    return any(f"{name}/".startswith(f"{x}/") or x.startswith(f"{name}/") for x in others)
+    return any(overlap(name, other) for other in others)
 
 
 def add_derived(

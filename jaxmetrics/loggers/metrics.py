@@ -10,7 +10,7 @@ from jaxmetrics.stats.simple import Sum
 
 def canonical(metric: Metric) -> Metric:
     """The metric that does this one's work. Keys can be merged if it is equal for them."""
-    return metric.kept_as() if isinstance(metric, HostMetric) else resolve(metric).canonical()
+    return metric._kept_as() if isinstance(metric, HostMetric) else resolve(metric).canonical()
 
 
 class HostMetric(InputMetric):
@@ -21,7 +21,7 @@ class HostMetric(InputMetric):
 
     init = update = merge = compute = canonical = _refuse
 
-    def kept_as(self) -> Metric:
+    def _kept_as(self) -> Metric:
         """The metric whose state a host logger keeps for this one."""
         return self
 
@@ -51,7 +51,7 @@ class Throughput(HostMetric):
 
     span: Literal["interval", "lifetime"]
 
-    def kept_as(self) -> Metric:
+    def _kept_as(self) -> Metric:
         return Sum(lifetime=self.lifetime)
 
 

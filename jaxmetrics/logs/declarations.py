@@ -32,7 +32,7 @@ class Rate(HostMetric):
 
     sources = property(lambda self: (self.source,))
 
-    def kept_as(self) -> Metric:
+    def _kept_as(self) -> Metric:
         return Sum(lifetime=self.lifetime)
 
 
@@ -67,7 +67,7 @@ class Episodic(HostMetric):
 
     sources = property(lambda self: (self.reward, self.done))
 
-    def kept_as(self) -> Metric:
+    def _kept_as(self) -> Metric:
         return canonical(self.over)
 
 
@@ -102,5 +102,5 @@ class Smoothed(HostMetric):
         if not isinstance(self.metric, Metric):
             raise TypeError(f"Smoothed got metric={self.metric!r}. Pass one such as Mean().")
 
-    def kept_as(self) -> Metric:
+    def _kept_as(self) -> Metric:
         return Ema(self.coeff)

@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from typing import Any, NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -41,20 +42,41 @@ def centred(
     batch: Batch, sums: Quotient, lowest: Array, highest: Array, term: Term = itself
 ) -> tuple[Total, Total]:
     """The mean in two words, and Σ w (x - mean)², where x is `term` of the batch's values."""
-    weight = lax.max(sums.weight.high, np.finfo(lowest.dtype).tiny)
-    # Clipping makes the rough mean exact for a constant, and finite if a sum overflowed.
-    rough = _or_zero(lax.clamp(lowest, sums.total.high / weight, highest))
     if batch.valid.size <= _MANY:
-        offset = batch.reduce(sums=[lambda x: term(x) - rough]).sums[0].high / weight
+        rough = _within(lowest, _over_weight(sums.total.high, sums), highest)
+        gaps = batch.reduce(sums=[lambda x: term(x) - rough]).sums[0].high
+        centre = Total.of(rough) + Total.of(_over_weight(gaps, sums))
     else:  # the rounding of each weight's product averages out, which saves that pass
-        gap = _remainder(sums, rough) / weight
-        offset = _or_zero(lax.clamp(lowest - rough, gap, highest - rough))
-    squares = batch.reduce(sums=[lambda x: (term(x) - rough - offset) ** 2]).sums[0]
-    return Total.of(rough) + Total.of(offset), squares
+        on_cpu = _mean_in_float64 if lowest.dtype == np.float32 else _mean_by_remainder
+        centre = lax.platform_dependent(
+            sums, lowest, highest, cpu=on_cpu, default=_mean_by_remainder
+        )
+    return centre, batch.reduce(sums=[lambda x: (term(x) - centre.high - centre.low) ** 2]).sums[0]
 
 
-def _or_zero(x: Array) -> Array:
-    return jnp.where(lax.is_finite(x), x, 0)
+def _over_weight(total: Array, sums: Quotient) -> Array:
+    return total / lax.max(sums.weight.high, np.finfo(total.dtype).tiny)
+
+
+def _within(lowest: Array, mean: Array, highest: Array) -> Array:
+    """Makes a mean exact for a constant, finite if a sum overflowed, and 0 with no data."""
+    mean = lax.clamp(lowest, mean, highest)
+    return jnp.where(lax.is_finite(mean), mean, 0)
+
+
+def _mean_in_float64(sums: Quotient, lowest: Array, highest: Array) -> Total:
+    """A CPU compiles this in a fraction of the time that the remainder takes."""
+    with jax.enable_x64(True):
+        total, weight = (x.high.astype(float) + x.low.astype(float) for x in sums)
+        mean = _within(lowest.astype(float), total / lax.max(weight, 1e-300), highest.astype(float))
+        rough = mean.astype(np.float32)
+        return Total(rough, (mean - rough.astype(float)).astype(np.float32))
+
+
+def _mean_by_remainder(sums: Quotient, lowest: Array, highest: Array) -> Total:
+    rough = _within(lowest, _over_weight(sums.total.high, sums), highest)
+    offset = _over_weight(_remainder(sums, rough), sums)
+    return Total(rough, _within(lowest - rough, offset, highest - rough))
 
 
 def _remainder(sums: Quotient, mean: Array) -> Array:

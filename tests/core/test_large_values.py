@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core import reduction
+from jaxmetrics.core.mean import Quotient
+from jaxmetrics.stats.summary import _mean_by_remainder, _mean_in_float64
 from tests import streams
 from tests.catalogue import quantiles, summary
 
@@ -160,3 +162,17 @@ def test_everything_lowers_for_accelerators():
     traced = jax.jit(everything).trace(*streams.stream(0), large, episodes)
     for platform in ("cuda", "tpu"):
         assert "f64" not in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("mean", [_mean_in_float64, _mean_by_remainder])
+def test_the_mean_has_two_words_on_any_processor(mean):
+    rng = np.random.default_rng(0)
+    weight, truth = rng.lognormal(10, 5, 200), rng.normal(size=200) * rng.lognormal(0, 10, 200)
+    weight[0] = truth[0] = 0
+
+    def words(x):
+        return jm.protocol.Total(np.float32(x), np.float32(x - np.float32(x)))
+
+    bound = np.float32(2 * np.abs(truth))
+    found = jax.jit(mean)(Quotient(words(truth * weight), words(weight)), -bound, bound)
+    np.testing.assert_allclose(found.exact(), truth, 1e-12)
