@@ -1,7 +1,13 @@
+import gc
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the packages that the tests import
 
 
 @pytest.fixture

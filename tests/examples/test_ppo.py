@@ -41,8 +41,7 @@ def test_full_run_learns_and_replaces_an_earlier_one(tmp_path):
     }
 
 
-def test_each_seed_gets_a_subfolder(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of a short run
+def test_each_seed_gets_a_subfolder(tmp_path):
     child = run("--devices", 4, "--seeds", 2, "--updates", 5, "--out", tmp_path)
     assert child.returncode == 0, child.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["curves.png", "seed_0", "seed_1"]

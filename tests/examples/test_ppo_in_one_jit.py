@@ -3,17 +3,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import jaxmetrics as jm
 
 SCRIPT = Path(__file__).parents[2] / "examples/ppo_in_one_jit.py"
 STEPS_PER_UPDATE = 128 * 128
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles(monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def test_each_seed_streams_its_own_run(tmp_path):

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +12,7 @@ STEPS = [8192, 16384]
 
 def test_each_seed_logs_training_apart_from_evaluation(tmp_path):
     command = [sys.executable, SCRIPT, "--seeds", "2", "--steps", "16384", "--out", tmp_path]
-    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    subprocess.run(command, env=quick, check=True, timeout=600)
+    subprocess.run(command, check=True, timeout=600)
     runs = [jm.read_run(tmp_path / f"seed_{seed}") for seed in (0, 1)]
     for run in runs:
         assert run["train/return"][0].tolist() == run["train/steps"][1].tolist() == STEPS

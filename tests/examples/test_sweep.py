@@ -9,8 +9,7 @@ import jaxmetrics as jm
 SCRIPT = Path(__file__).parents[2] / "examples/sweep.py"
 
 
-def test_sweep_ends_with_a_table_and_figures(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+def test_sweep_ends_with_a_table_and_figures(tmp_path):
     flags = ["--seeds", "2", "--updates", "8", "--envs", "8", "--out", tmp_path]
     printed = subprocess.check_output([sys.executable, SCRIPT, *flags], text=True, timeout=600)
     runs = jm.read_runs(tmp_path)
