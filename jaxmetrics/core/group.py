@@ -86,7 +86,9 @@ class Group:
         if run is None or not (joins and self._are_cheap(run.feeds | feeds)):
             return self._advanced(feeds, over_time)._continuing(_Run(self, feeds))
         run = _Run(run.start, run.feeds | feeds)
-        group = run.start.arranged(self.layout)._advanced(run.feeds, over_time, padded=True)
+        # Padding pays only while a run can grow, which one that has fed every declared key cannot.
+        padded = len(run.feeds) < self.layout.size or run.start.layout.size < self.layout.size
+        group = run.start.arranged(self.layout)._advanced(run.feeds, over_time, padded)
         return group._continuing(run)
 
     def _advanced(

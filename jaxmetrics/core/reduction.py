@@ -18,6 +18,7 @@ from jaxmetrics.core.axes import most_shards
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace
 
 _FEW = 64  # elements, for which no processor needs a form of its own
+_QUICKLY_FOLDED = 2**12
 _ONE_THREAD = 2**17  # elements, which are too few to share out
 _CPU_OPERANDS = 12  # with more in one pass, XLA stores the arrays that they share
 _CPU_ROWS = 64  # partial results, which the CPU's threads share out
@@ -103,7 +104,8 @@ def _anywhere(operands: Operands) -> Operands:
     wide = _widened(operands, narrow_flags=True)
     start = jax.tree.map(lambda x: np.zeros((), x.dtype), wide)
     start = start._replace(maxima=[np.array(-np.inf, x.dtype) for x in wide.maxima])
-    reduced = lax.reduce(wide, start, combine, tuple(range(jax.tree.leaves(wide)[0].ndim)))
+    first = jax.tree.leaves(wide)[0]
+    reduced = lax.reduce(wide, _opaque(start, first), combine, tuple(range(first.ndim)))
     return reduced._replace(integers=[Count.of(x) for x in reduced.integers])
 
 
@@ -143,10 +145,16 @@ def _cpu_pass(operands: list[tuple[Array, Callable[..., Array]]]) -> list[Array]
     def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))
 
+    start = _opaque(start, arrays[0])
     if arrays[0].size > _ONE_THREAD:
         arrays = lax.reduce(arrays, start, combine, tuple(range(1, arrays[0].ndim)))
     first, *others, zero = lax.reduce(arrays, start, combine, tuple(range(arrays[0].ndim)))
     return [first + zero.astype(first.dtype), *others]
+
+
+def _opaque(start: Any, operand: Array) -> Any:
+    """Keeps XLA from reducing a constant while it compiles, at microseconds an element."""
+    return lax.optimization_barrier(start) if operand.size > _QUICKLY_FOLDED else start
 
 
 def _in_rows(array: Array, devices: int) -> Array:

@@ -93,8 +93,7 @@ class Histogram(_Binned):
 
     def _bins(self, values: Array) -> Array:
         edges = np.asarray(self.edges, values.dtype)
-        method = "compare_all" if edges.size <= _FEW_EDGES else "scan_unrolled"
-        bins = jnp.searchsorted(edges[:-1], values, side="right", method=method)
+        bins = _edges_reached(edges[:-1], values)
         return jnp.where(values > edges[-1], bins + 1, bins)
 
     def _compared(self, batch: Batch) -> Count:
@@ -105,6 +104,19 @@ class Histogram(_Binned):
 
     def compute(self, state: Count) -> BinCounts:
         return BinCounts(state, tuple(self.edges))
+
+
+def _edges_reached(edges: np.ndarray, values: Array) -> Array:
+    """`searchsorted` from the right. JAX's binary search stores several words for each value."""
+    if edges.size <= _FEW_EDGES:
+        return jnp.searchsorted(edges, values, side="right", method="compare_all")
+    levels = edges.size.bit_length()
+    padded = np.pad(edges, (0, 2**levels - edges.size), constant_values=np.inf)
+    reached = jnp.zeros(values.shape, np.uint16 if levels < 16 else np.uint32)
+    for step in (2**level for level in reversed(range(levels))):
+        next_edge = jnp.asarray(padded[step - 1 :]).at[reached].get(mode="promise_in_bounds")
+        reached += (values >= next_edge).astype(reached.dtype) * step
+    return reached
 
 
 def checked_names(metric: Metric, setting: str, given: Any, besides: str = "") -> tuple[str, ...]:

@@ -25,7 +25,12 @@ REDUCED = {
     "Counter": jm.From("code", jm.Counter()),
     "Categories": jm.From("code", jm.Categories(("a", "b"))),
 }
-SCATTERED = {"Quantiles": jm.From("x", jm.Quantiles()), "cell": jm.Heatmap((9, 9))}
+FINE_EDGES = np.linspace(-2, 0, 257)
+SCATTERED = {
+    "Quantiles": jm.From("x", jm.Quantiles()),
+    "fine": jm.From("x", jm.Histogram(FINE_EDGES)),
+    "cell": jm.Heatmap((9, 9)),
+}
 
 
 def largest_exchange(program):
@@ -68,6 +73,7 @@ def test_a_sharded_value_is_neither_gathered_nor_copied(kind, cut):
     )
     assert results["Histogram"][1:-1].tolist() == np.histogram(valid, EDGES)[0].tolist()
     assert results["Histogram"][[0, -1]].tolist() == [np.sum(valid < -2), np.sum(valid > 2)]
+    assert results["fine"][1:-1].tolist() == np.histogram(valid, FINE_EDGES)[0].tolist()
     assert results["Quantiles"] == pytest.approx(quantiles(valid), rel=0.01)
     assert results["Counter"] == np.sum(codes[:, 0] % 2)
     assert results["Categories"]["b"] == pytest.approx(np.mean(codes[:, 0] % 2))
@@ -176,3 +182,21 @@ def test_the_mean_has_two_words_on_any_processor(mean):
     bound = np.float32(2 * np.abs(truth))
     found = jax.jit(mean)(Quotient(words(truth * weight), words(weight)), -bound, bound)
     np.testing.assert_allclose(found.exact(), truth, 1e-12)
+
+
+@pytest.mark.parametrize("count", [34, 65, 66, 40_000])
+def test_many_edges_bin_as_numpy_does(count):
+    rng = np.random.default_rng(count)
+    edges = np.float32(np.cumsum(rng.integers(1, 4, count)) - count)
+    x = np.float32([*rng.choice(edges, 99), *edges[[0, -1]], *rng.normal(0, count, 99), 3e38])
+    found = jm.summarize(jm.Metrics().log("x", x, jm.Histogram(edges)))["x"]
+    assert found.tolist() == [sum(x < edges[0]), *np.histogram(x, edges)[0], sum(x > edges[-1])]
+
+
+def test_the_compiler_does_not_reduce_a_large_constant_itself():
+    """It would take minutes for one the size of a model."""
+    step = jax.jit(lambda metrics: metrics.update({"steps": jnp.ones((256, 1024), bool)}))
+    empty = jm.Metrics({"steps": jm.Counter()})
+    program = step.lower(empty).compile()
+    assert " reduce(" in program.as_text()
+    assert jm.summarize(program(empty)) == {"steps": 2**18}
