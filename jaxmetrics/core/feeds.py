@@ -1,5 +1,6 @@
 """From a user's inputs to the screened batch that a metric sees."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -13,6 +14,7 @@ from flax import struct
 
 from jaxmetrics.core.exact import Array, Count, float_dtype
 from jaxmetrics.core.metric import Metric
+from jaxmetrics.core.packing import stack
 from jaxmetrics.core.protocol import InputMetric, resolve
 
 
@@ -74,8 +76,7 @@ class Feed:
     @functools.cached_property
     def signature(self) -> Any:
         """Equal for feeds that can be stacked once they are prepared."""
-        others = self.masks, self.weights, self.skipped
-        return self.form, tuple(tuple(x.shape for x in arrays) for arrays in others)
+        return self.form, *(tuple(x.shape for x in arrays) for arrays in (self.masks, self.weights))
 
 
 def observe(metric: Metric, values: Sequence[Array]) -> Observations:
@@ -90,11 +91,20 @@ def observe(metric: Metric, values: Sequence[Array]) -> Observations:
 
 
 def prepared(metric: Metric, over_time: bool, feed: Feed) -> Feed:
-    """The feed with its observations made, and each other array in their shape."""
+    """The feed with its observations made."""
     given = feed.given
     if not isinstance(given, Observations):
         given = each_tick(functools.partial(observe, metric), over_time)(given)
     return feed.replace(given=given)  # type: ignore[attr-defined]
+
+
+def stacked(feeds: Sequence[Feed]) -> Feed:
+    """Prepared feeds of one signature, along a new first axis."""
+    if any(feed.skipped for feed in feeds):
+        none = jnp.zeros(feeds[0].shape, np.uint32)
+        totals = (sum((x.astype(np.uint32) for x in feed.skipped), none) for feed in feeds)
+        feeds = [dataclasses.replace(x, skipped=(n,)) for x, n in zip(feeds, totals, strict=True)]
+    return jax.tree.map(lambda *leaves: stack(leaves), *feeds)
 
 
 def each_tick(function: Callable[..., Any], over_time: bool) -> Callable[..., Any]:

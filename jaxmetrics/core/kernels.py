@@ -16,8 +16,8 @@ from jaxmetrics.core.axes import (
     wherever_sharded,
 )
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.feeds import Feed, prepared, spread
-from jaxmetrics.core.packing import WORDS, Arrays, stack
+from jaxmetrics.core.feeds import Feed, prepared, spread, stacked
+from jaxmetrics.core.packing import WORDS, Arrays
 from jaxmetrics.core.recipe import Reading, Recipe
 
 
@@ -78,7 +78,7 @@ def _each_row(
         if len(ready) == 1:
             row = one_key(jax.tree.map(lambda array: array[0], arrays), ready[0])
             return jax.tree.map(lambda array: array[None], row)
-        return jax.vmap(one_key)(arrays, jax.tree.map(lambda *leaves: stack(leaves), *ready))
+        return jax.vmap(one_key)(arrays, stacked(ready))
 
     return wherever_sharded(all_keys, arrays, jax.lax.stop_gradient(feeds))
 
