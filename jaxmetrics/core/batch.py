@@ -89,7 +89,7 @@ class Batch:
 
         Returns:
             A named tuple of `count`, `weight` (Σw, or None without `sums`), `sums`, `counts` and
-            `maxima`. Sums are `Total`s, and counts are `Count`s.
+            `maxima`. Each sum is a `Total`, and each count a `Count`.
         """
         origin = _origin(self)
         weights, size = origin.weights if sums else None, np.size(self.valid)
