@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training import train_state
 
 import jaxmetrics as jm
@@ -56,6 +55,9 @@ def test_a_train_state_field_fed_by_sow_inside_grad_and_remat():
 
 
 def test_a_carry_of_nnx_scan_and_an_attribute_of_a_module():
+    # nnx relies on private parts of JAX, and at times lags behind its newest release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     class Logged(nnx.Module):
         def __init__(self):
             self.layer = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
