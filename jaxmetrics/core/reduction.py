@@ -145,16 +145,23 @@ def _cpu_pass(operands: list[tuple[Array, Callable[..., Array]]]) -> list[Array]
     def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))
 
-    start = _opaque(start, arrays[0])
+    def reduced(arrays: tuple[Array, ...], first_axis: int) -> tuple[Array, ...]:
+        axes = tuple(range(first_axis, arrays[0].ndim))
+        return lax.reduce(arrays, _opaque(start, arrays[0]), combine, axes)
+
     if arrays[0].size > _ONE_THREAD:
-        arrays = lax.reduce(arrays, start, combine, tuple(range(1, arrays[0].ndim)))
-    first, *others, zero = lax.reduce(arrays, start, combine, tuple(range(arrays[0].ndim)))
+        arrays = reduced(arrays, 1)
+    first, *others, zero = reduced(arrays, 0)
     return [first + zero.astype(first.dtype), *others]
 
 
 def _opaque(start: Any, operand: Array) -> Any:
     """Keeps XLA from reducing a constant while it compiles, at microseconds an element."""
-    return lax.optimization_barrier(start) if operand.size > _QUICKLY_FOLDED else start
+    if operand.size <= _QUICKLY_FOLDED:
+        return start
+    # One is enough. With dozens, a GPU's pass would have too many arguments to be fused.
+    (*others, last), structure = jax.tree.flatten(start)
+    return jax.tree.unflatten(structure, [*others, lax.optimization_barrier(last)])
 
 
 def _in_rows(array: Array, devices: int) -> Array:

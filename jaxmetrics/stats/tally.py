@@ -12,7 +12,7 @@ from jaxmetrics.core.axes import most_shards, varying_like
 from jaxmetrics.core.batch import Batch, Term
 from jaxmetrics.core.exact import Array, Count
 
-_FEW_BINS = 64  # testing for each of this many costs less than a scatter
+_FEW_BINS = 40  # testing for each costs less than a scatter; a GPU cannot fuse many more tests
 _MANY_OBSERVATIONS = 2**14  # with fewer, the tests would cost more to compile than they save
 _CPU_PARTS = 8  # a CPU stores a word for each observation of a scatter; so it takes parts
 _BINS_PER_OBSERVATION = 256  # adding to this many costs less than sorting one observation
