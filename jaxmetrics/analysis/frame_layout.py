@@ -11,6 +11,7 @@ import numpy as np
 from jaxmetrics.analysis.loaded_run import LoadedRun, experiment_of, hashable, unseeded_apart
 from jaxmetrics.analysis.logs import Curve, Log, is_step
 from jaxmetrics.writers.packages import require
+from jaxmetrics.writers.results import encodable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -39,14 +40,14 @@ def frame_of(runs: Sequence[LoadedRun]) -> "DataFrame":
         )
     owners = np.repeat(np.arange(len(runs)), sizes)
     columns = {
-        "run": pandas.Series([_storable(run.name) for run in runs]).array.take(owners),
+        "run": pandas.Series([encodable(run.name) for run in runs]).array.take(owners),
         "step": np.concatenate([run.log.times[0] for run in runs]),
         "time": np.concatenate([run.log.times[1] for run in runs]),
     }
     entries = sorted(set().union(*(run.config for run in runs)))
     for name in entries:
         values = _config_column([run.config.get(name, np.nan) for run in runs])
-        columns[_storable(CONFIG + name)] = pandas.Series(
+        columns[encodable(CONFIG + name)] = pandas.Series(
             values.array.take(owners), dtype=values.dtype
         )
     points = collections.defaultdict(list)
@@ -55,7 +56,7 @@ def frame_of(runs: Sequence[LoadedRun]) -> "DataFrame":
             points[key].append((first + np.searchsorted(run.log.times[0], steps), values))
     for key in sorted(points):
         heading = _RESULTS + key if _RESERVED.fullmatch(key) else key
-        columns[_storable(heading)] = _result_column(points[key], len(owners))
+        columns[encodable(heading)] = _result_column(points[key], len(owners))
     frame = pandas.DataFrame(columns, copy=False)
     own = set().union(*(run.own_entries for run in runs))
     frame.attrs[_JOB_ENTRIES] = [name for name in entries if name not in own]
@@ -118,15 +119,10 @@ def runs_in_frame(frame: "DataFrame") -> list[LoadedRun]:
     return unseeded_apart(runs)
 
 
-def _storable(text: str) -> str:
-    """pandas' strings cannot hold the lone surrogates of an undecodable file name."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _config_column(values: list[Any]) -> Any:
     """NaN stands for an entry that a run lacks, which must not turn integers into floats."""
     pandas = require_pandas()
-    values = [_storable(value) if isinstance(value, str) else value for value in values]
+    values = [encodable(value) if isinstance(value, str) else value for value in values]
     kinds = {type(value) for value in values if value == value}
     column = pandas.Series(values, dtype=object if type(None) in kinds else None)
     is_rounded = kinds == {int} and column.dtype.kind == "f"

@@ -69,7 +69,7 @@ def names_of_steps(against: Mapping[str, Any], taken: Collection[str]) -> tuple[
     names = tuple(map(keys.as_key, against))
     for name in names:
         keys.check_not_reserved(name)
-        if clashes := [key for key in taken if _overlap(key, name)]:
+        if clashes := [key for key in taken if keys.overlap(key, name)]:
             raise ValueError(
                 f"against= gives a value for {name!r}, which would hide the key {clashes[0]!r}. "
                 "Choose another name, or pass a list of Counters' keys."
@@ -142,16 +142,11 @@ def _checked_kinds(metrics: Metrics, given: Mapping[Any, Any]) -> dict[str, Kind
     for key, kind in kinds.items():
         if kind not in _ARRAY_KINDS:
             raise ValueError(f"Key {key!r} got the kind {kind!r}. Pass one of {_ARRAY_KINDS}.")
-        if not any(_overlap(key, other) for other in declared):
+        if not any(keys.overlap(key, other) for other in declared):
             raise KeyError(
                 f"kinds= names the unknown key {key!r}. {keys.suggestion(key, declared)}"
             )
     return kinds
-
-
-def _overlap(first: str, second: str) -> bool:
-    """Whether two keys are the same, or one is a parent of the other."""
-    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
 
 
 def _listed(given: Keys) -> Sequence[keys.Key]:
