@@ -1,4 +1,4 @@
-"""Runs the fragments of docs/environments.md, and counts the same episodes in plain Python."""
+"""Runs the fragments of docs/episodes.md, and counts the same episodes in plain Python."""
 
 import pathlib
 import re
@@ -9,13 +9,13 @@ import numpy as np
 
 import jaxmetrics as jm
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "environments.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs" / "episodes.md"
 ENVS = 4
 
 
 def fragment(suite):
     page = PAGE.read_text(encoding="utf-8")
-    return re.search(rf"^## {suite}\n\n```py\n(.*?)```", page, re.MULTILINE | re.DOTALL)[1]
+    return re.search(rf"^### {suite}\n\n```py\n(.*?)```", page, re.MULTILINE | re.DOTALL)[1]
 
 
 def play(code, policy, steps):
