@@ -8,12 +8,12 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.engine import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.engine.derived import Derived
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.engine.values import Masked, Weighted
 from jaxmetrics.episodes.tracker import Episodes
+from jaxmetrics.results.record import Record, Writer
 from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
 from jaxmetrics.stats.by import By
 from jaxmetrics.stats.ema import Ema

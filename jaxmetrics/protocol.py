@@ -2,8 +2,8 @@
 
 from jaxmetrics.core.exact import Count, Total
 from jaxmetrics.core.protocol import Prepared, Unordered, Wrapper
-from jaxmetrics.core.reduction import exact_sum
-from jaxmetrics.core.results import BinCounts, Confusion, Image, Series, Table
+from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.results.kinds import BinCounts, Confusion, Image, Series, Table
 
 __all__ = [
     "BinCounts",

@@ -27,8 +27,8 @@ from jax.extend.core import get_opaque_trace_state
 from jax.extend.core.primitives import all_gather_p
 
 from jaxmetrics.core.exact import Array, Count, Total, namespace
-from jaxmetrics.core.grouping import in_range, reduce_groups
-from jaxmetrics.core.reduction import Operands, exact_sum, reduce_all
+from jaxmetrics.core.reductions.grouping import in_range, reduce_groups
+from jaxmetrics.core.reductions.reduction import Operands, exact_sum, reduce_all
 
 Term = Callable[..., Array]
 Codes = tuple[Array | Term, int]  # each observation's code, and how many there are

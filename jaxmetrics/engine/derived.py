@@ -18,7 +18,7 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.axes import vmap_over
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.keys import Key, as_key
-from jaxmetrics.core.results import Flat
+from jaxmetrics.results.kinds import Flat
 
 _LONGEST_CHAIN = 100  # XLA repeats the whole chain for each of its results, so time grows squared
 

@@ -17,8 +17,8 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.core.results import Flat
 from jaxmetrics.engine.layout import Entry
+from jaxmetrics.results.kinds import Flat
 
 CALLS = f"{keys.FIRST_NONFINITE}/calls"
 PLACE = f"{keys.FIRST_NONFINITE}/place"

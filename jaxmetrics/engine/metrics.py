@@ -12,7 +12,6 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.axes import gather
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.results import nest_sorted
 from jaxmetrics.engine import derived, first_nonfinite, kernels, layout
 from jaxmetrics.engine.derived import DerivedReadings, Formulas
 from jaxmetrics.engine.group import Group
@@ -21,6 +20,7 @@ from jaxmetrics.engine.packing import Arrays
 from jaxmetrics.engine.readings import Readings
 from jaxmetrics.engine.routing import route
 from jaxmetrics.engine.values import Input, flatten_inputs
+from jaxmetrics.results.kinds import nest_sorted
 
 
 class _Keys(NamedTuple):

@@ -2,7 +2,7 @@
 
 A group computes the results of all its keys at once, stacked along one axis. This module takes
 that axis apart, and adds the counts of skipped and dropped values under their reserved keys. What
-each type of result becomes is decided in `core/results.py`.
+each type of result becomes is decided in `results/kinds.py`.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxmetrics.core import keys, results
+from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.results import Flat, Series
 from jaxmetrics.engine.layout import Layout
 from jaxmetrics.engine.recipe import Reading
+from jaxmetrics.results import kinds
+from jaxmetrics.results.kinds import Flat, Series
 
 
 @struct.dataclass
@@ -35,7 +36,7 @@ class Readings:
         values: dict[str, Array] = {}
         axis = len(self.batch_shape)
         for names, part in self._parts():
-            array = results.as_array(part, axis, exact=False)
+            array = kinds.as_array(part, axis, exact=False)
             values.update(zip(names, jnp.unstack(array, axis=axis), strict=False))
         return values
 
@@ -43,7 +44,7 @@ class Readings:
         """Adds exact results, leaving out the counts of skipped values that are zero."""
         axis = len(self.batch_shape)
         for names, part in self._parts(skip_zeros=True):
-            named = zip(names, results.on_host(part, axis), strict=False)
+            named = zip(names, kinds.on_host(part, axis), strict=False)
             if names[0].startswith("_"):
                 into.update((name, count) for name, count in named if np.any(count))
             else:
@@ -55,7 +56,7 @@ class Readings:
         if not rows:
             return
         skipped = [(keys.NONFINITE, rows, self.reading.nonfinite)]
-        for name, part in results.parts(self.reading.results):
+        for name, part in kinds.parts(self.reading.results):
             names = [f"{key}/{name}" for key in rows] if name else rows
             yield names, part
             if isinstance(part, Series) and part.dropped is not None:

@@ -19,7 +19,7 @@ from jaxmetrics.core.batch import Batch, flattened, screened, skipped_in
 from jaxmetrics.core.exact import Count, float_dtype, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
-from jaxmetrics.core.reduction import exact_sum
+from jaxmetrics.core.reductions.reduction import exact_sum
 from jaxmetrics.engine.feeds import Feed, Form, Observations
 from jaxmetrics.engine.packing import WORDS, Arrays, Packing
 

@@ -20,7 +20,7 @@ from jaxmetrics.stats.window import Window
 _LAST_100 = Window(100)  # checkpoints store the declared metrics, so this default cannot change
 _OTHER_SUITES = (
     "Tracked needs the API of gymnax or JaxMARL. For brax, jumanji and other suites, call "
-    "jm.Episodes beside the environment, as docs/environments.md shows, and pass what finished to "
+    "jm.Episodes beside the environment, as docs/episodes.md shows, and pass what finished to "
     "Metrics.update or jm.tap."
 )
 

@@ -33,7 +33,7 @@ from jaxmetrics.engine.packing import describe
 from jaxmetrics.host import processes
 from jaxmetrics.host.results import fetch, require_concrete
 from jaxmetrics.runs import storage
-from jaxmetrics.runs.outages import patiently
+from jaxmetrics.runs.buckets.outages import patiently
 
 _FORMAT = "jaxmetrics-checkpoint"
 _VERSION = 1

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Tree
-from jaxmetrics.core.results import Flat, nest_sorted, values_of
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import Metrics, formulas_of, from_groups, groups_of, read
 from jaxmetrics.engine.readings import Readings
 from jaxmetrics.host import processes
+from jaxmetrics.results.kinds import Flat, nest_sorted, values_of
 
 
 def summarize(metrics: Metrics) -> dict[str, Any]:

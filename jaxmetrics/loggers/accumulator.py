@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from jaxmetrics.core import keys
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.results import Flat
 from jaxmetrics.engine.first_nonfinite import FirstPlace
 from jaxmetrics.loggers import reducers, windows
 from jaxmetrics.loggers.blocks import Blocks
@@ -20,6 +19,7 @@ from jaxmetrics.loggers.formulas import Functions
 from jaxmetrics.loggers.metrics import DeviceState, Formula, Items, Percentiles, canonical
 from jaxmetrics.loggers.reducers import Part, Reducer
 from jaxmetrics.loggers.values import MOST_ELEMENTS, size_of
+from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
 from jaxmetrics.stats.ratio import Ratio

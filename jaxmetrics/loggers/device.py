@@ -19,7 +19,6 @@ from jaxmetrics.core.axes import unsharded, vmap_over
 from jaxmetrics.core.exact import Count, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Wrapper
-from jaxmetrics.core.results import Flat
 from jaxmetrics.engine import kernels
 from jaxmetrics.engine.first_nonfinite import CALLS, PLACE, PlaceReadings
 from jaxmetrics.engine.group import Group
@@ -31,6 +30,7 @@ from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.host.results import fetch
 from jaxmetrics.loggers.metrics import DeviceState
 from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats.by import By
 from jaxmetrics.stats.ema import Average, Ema
 from jaxmetrics.stats.last import _Newest

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.keys import overlap
-from jaxmetrics.core.results import Flat, value_of
 from jaxmetrics.engine.derived import Derived, DerivedReadings, derive
 from jaxmetrics.host.results import fetch
 from jaxmetrics.loggers.metrics import Formula
 from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.results.kinds import Flat, value_of
 
 
 @dataclasses.dataclass(frozen=True)

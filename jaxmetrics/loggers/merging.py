@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.results import Flat
 from jaxmetrics.loggers.accumulator import NOTHING, Accumulator, Increment
 from jaxmetrics.loggers.device import Taken
 from jaxmetrics.loggers.exports import Export, Ledger, Share, random_name
@@ -20,6 +19,7 @@ from jaxmetrics.loggers.rates import RateAccumulator, Stopwatch
 from jaxmetrics.loggers.reducers import Part
 from jaxmetrics.loggers.results import Results
 from jaxmetrics.loggers.store import Store
+from jaxmetrics.results.kinds import Flat
 
 _MOST_DEVICE_STATES = 8
 

@@ -12,7 +12,6 @@ from typing import Any, Unpack
 from jaxmetrics.core import keys
 from jaxmetrics.core.keys import Key
 from jaxmetrics.core.metric import with_settings
-from jaxmetrics.core.results import values_of
 from jaxmetrics.engine.metrics import Metrics, formulas_of
 from jaxmetrics.host.processes import readable
 from jaxmetrics.host.results import require_concrete
@@ -26,6 +25,7 @@ from jaxmetrics.loggers.metrics import DeviceState, Formula, Throughput, canonic
 from jaxmetrics.loggers.options import Options, described, metric_for, parse
 from jaxmetrics.loggers.rates import RateAccumulator, Stopwatch
 from jaxmetrics.loggers.results import Results, shares_of, taken_apart
+from jaxmetrics.results.kinds import values_of
 from jaxmetrics.stats.ratio import Ratio
 
 

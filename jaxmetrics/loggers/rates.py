@@ -6,9 +6,9 @@ import threading
 import time
 
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.core.results import Flat
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.metrics import Throughput
+from jaxmetrics.results.kinds import Flat
 
 
 class RateAccumulator(Accumulator):

@@ -14,7 +14,6 @@ import numpy as np
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Total
 from jaxmetrics.core.mean import Mean, Quotient
-from jaxmetrics.core.results import Flat
 from jaxmetrics.loggers.values import (
     Deferred,
     Finite,
@@ -25,6 +24,7 @@ from jaxmetrics.loggers.values import (
     observe,
     skipped_earlier,
 )
+from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats import ema
 from jaxmetrics.stats.ratio import paired
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import fields_of, flat_of
-from jaxmetrics.core.results import Flat, Kind, Result, values_of
 from jaxmetrics.engine.first_nonfinite import PLACE
 from jaxmetrics.loggers.exports import Export, Share
+from jaxmetrics.results.kinds import Flat, Kind, Result, values_of
+from jaxmetrics.results.record import fields_of, flat_of
 
 _RESERVED = keys.NONFINITE, keys.DROPPED, keys.FIRST_NONFINITE
 

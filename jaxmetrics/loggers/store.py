@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.results import Flat
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.formulas import Functions, add_derived
+from jaxmetrics.results.kinds import Flat
 
 
 class Store:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.mean import Mean
-from jaxmetrics.core.results import Flat, Result
 from jaxmetrics.loggers.reducers import Extremes, Means, Part, Reducer, Sums
 from jaxmetrics.loggers.values import Finite, capture_item, on_host
+from jaxmetrics.results.kinds import Flat, Result
 from jaxmetrics.stats.simple import Max, Min, Sum
 
 STATISTICS: dict[Any, tuple[Any, type[Reducer]]] = {

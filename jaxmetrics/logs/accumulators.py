@@ -10,13 +10,13 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import resolve
-from jaxmetrics.core.results import Flat
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.metrics import HostMetric
 from jaxmetrics.loggers.rates import RateAccumulator
 from jaxmetrics.loggers.reducers import Part
 from jaxmetrics.loggers.values import Deferred, as_float64, capture_numbers
 from jaxmetrics.logs.declarations import Episodic, Rate, Smoothed
+from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats.wrappers import check_transform
 
 

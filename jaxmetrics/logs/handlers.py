@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import os
 
-from jaxmetrics.core.record import Record, Writer
 from jaxmetrics.logs.reconfiguring import LastingHandler
+from jaxmetrics.results.record import Record, Writer
 from jaxmetrics.writers.tensorboard import TensorBoard
 
 TRACE = 15

@@ -7,15 +7,15 @@ import warnings
 from typing import Any
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import Record, fields_of
-from jaxmetrics.core.results import Flat, Result, values_of
-from jaxmetrics.core.text import printable
-from jaxmetrics.core.writable import results_of
 from jaxmetrics.loggers.values import capture_item, on_host, refuse_tracer
 from jaxmetrics.logs import reconfiguring
 from jaxmetrics.logs.handlers import TRACE, Traced
 from jaxmetrics.logs.rlog import NamedMetric
 from jaxmetrics.logs.routing import Router
+from jaxmetrics.results.kinds import Flat, Result, values_of
+from jaxmetrics.results.record import Record, fields_of
+from jaxmetrics.results.text import printable
+from jaxmetrics.results.writable import results_of
 from jaxmetrics.writers.render.text import describe
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.writable import results_of
 from jaxmetrics.logs.handlers import TRACE, Traced
 from jaxmetrics.logs.reconfiguring import LastingHandler
+from jaxmetrics.results.record import Record
+from jaxmetrics.results.writable import results_of
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.folders import local_folder
 

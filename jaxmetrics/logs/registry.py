@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import Iterable
 
-from jaxmetrics.core.record import Writer
 from jaxmetrics.logs import reconfiguring
 from jaxmetrics.logs.handlers import TRACE, WriterHandler
 from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.pickles import PickleHandler
+from jaxmetrics.results.record import Writer
 from jaxmetrics.runs.folders import local_folder
 from jaxmetrics.writers.jsonl import Jsonl
 from jaxmetrics.writers.tensorboard import TensorBoard

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.protocol import Transform
-from jaxmetrics.core.results import Flat
 from jaxmetrics.engine import layout
 from jaxmetrics.engine.values import Masked, Weighted
 from jaxmetrics.loggers.accumulator import Accumulator
@@ -16,6 +15,7 @@ from jaxmetrics.loggers.formulas import Function, formula_for, overlaps
 from jaxmetrics.loggers.store import Store
 from jaxmetrics.loggers.values import transformed, with_value
 from jaxmetrics.logs.accumulators import accumulator_for
+from jaxmetrics.results.kinds import Flat
 
 _MOST_PLANS = 256
 

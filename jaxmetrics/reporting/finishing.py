@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import Record, fields_of, flat_of, run_id
-from jaxmetrics.core.results import in_order
 from jaxmetrics.reporting import host_values
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.request import Request
+from jaxmetrics.results.kinds import in_order
+from jaxmetrics.results.record import Record, fields_of, flat_of, run_id
 
 Callback = Callable[[Record], Mapping[Any, Any] | None]
 

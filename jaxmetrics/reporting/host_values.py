@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import flat_of
-from jaxmetrics.core.results import Flat, Result, infer_kind, value_of, with_kind
-from jaxmetrics.core.writable import becomes_repr
 from jaxmetrics.engine.metrics import Metrics
+from jaxmetrics.results.kinds import Flat, Result, infer_kind, value_of, with_kind
+from jaxmetrics.results.record import flat_of
+from jaxmetrics.results.writable import becomes_repr
 
 _IMMUTABLE = (float, int, bool, str, type(None))
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.record import RunId
-from jaxmetrics.core.results import Flat, values_of
 from jaxmetrics.reporting.request import RATE_SUFFIX, Request
+from jaxmetrics.results.kinds import Flat, values_of
+from jaxmetrics.results.record import RunId
 
 
 class RateMeter:

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.record import Record, fields_of, run_id
-from jaxmetrics.core.results import Flat, in_order, value_of, with_kind
 from jaxmetrics.host.results import to_results
 from jaxmetrics.reporting.rates import RateMeter
 from jaxmetrics.reporting.request import OWN_STEP, Request
 from jaxmetrics.reporting.seeds import Identity
+from jaxmetrics.results.kinds import Flat, in_order, value_of, with_kind
+from jaxmetrics.results.record import Record, fields_of, run_id
 
 
 class RecordMaker:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, Literal, Self
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.record import Record, Run, Writer
-from jaxmetrics.core.results import Kind
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.host.results import require_concrete
 from jaxmetrics.reporting import configs, device_reading, host_values, records, request, seeds
@@ -20,6 +18,8 @@ from jaxmetrics.reporting.finishing import Callback, Finisher
 from jaxmetrics.reporting.request import Against, Keys, Request
 from jaxmetrics.reporting.streaming.stream import Streams
 from jaxmetrics.reporting.timer import Timer
+from jaxmetrics.results.kinds import Kind
+from jaxmetrics.results.record import Record, Run, Writer
 
 
 class Reporter:

@@ -13,10 +13,10 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import resolve
-from jaxmetrics.core.record import Run
-from jaxmetrics.core.results import ARRAY_KINDS, Kind
 from jaxmetrics.engine.layout import Entry
 from jaxmetrics.engine.metrics import Metrics, entries_of, formulas_of, layouts_of
+from jaxmetrics.results.kinds import ARRAY_KINDS, Kind
+from jaxmetrics.results.record import Run
 from jaxmetrics.stats.simple import Counter, Sum
 
 Keys = str | Sequence[keys.Key]

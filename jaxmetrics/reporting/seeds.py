@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from jaxmetrics.core.record import SEED, Run, RunId, run_id
 from jaxmetrics.reporting import configs
 from jaxmetrics.reporting.request import checked_run
+from jaxmetrics.results.record import SEED, Run, RunId, run_id
 
 Identity = tuple[Run, dict[str, Any]]  # a run, and its own config
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics.core.keys import DROPPED, NONFINITE
-from jaxmetrics.core.record import Record
 from jaxmetrics.episodes.endings import DIGIT_BITS, DIGITS, SHORT_EPISODES
+from jaxmetrics.results.record import Record
 
 
 def warn_short_episodes(record: Record) -> None:

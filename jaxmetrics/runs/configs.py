@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxmetrics.core.record import Record, Run, RunId, comparable, run_id
-from jaxmetrics.core.text import encodable
+from jaxmetrics.results.record import Record, Run, RunId, comparable, run_id
+from jaxmetrics.results.text import encodable
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.runs.versions import NewerFormatError

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
-from jaxmetrics.runs import outcomes, parts, storage
+from jaxmetrics.runs import outcomes, storage
+from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.formats import csv, events, jsonl
 from jaxmetrics.runs.formats.csv_reader import CsvReader
 from jaxmetrics.runs.formats.events_reader import EventsReader

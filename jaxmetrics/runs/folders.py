@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxmetrics.core.record import SEED, RunId
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.record import SEED, RunId
+from jaxmetrics.results.text import printable
 from jaxmetrics.runs.storage import Location, Url, locate
 
 SEED_FOLDER = re.compile(r"seed_-?[0-9]+")

@@ -20,7 +20,8 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxmetrics.runs import outcomes, parts
+from jaxmetrics.runs import outcomes
+from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.finding import Source
 from jaxmetrics.runs.logs import Log, Reader, empty_log
 from jaxmetrics.runs.outcomes import StoredOutcome

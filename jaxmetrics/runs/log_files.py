@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from jaxmetrics.runs import parts, storage
+from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.storage import Location
 
 

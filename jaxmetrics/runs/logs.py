@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE, NONFINITE, join
-from jaxmetrics.core.text import place
+from jaxmetrics.results.text import place
 from jaxmetrics.runs.storage import Location
 
 # A number as `str` shows a tensor or a quantity: tensor(0.5), np.float32(0.5), [0.5] or 1m 5s.

@@ -9,7 +9,7 @@ import time
 import typing
 from typing import Literal, NamedTuple
 
-from jaxmetrics.core.record import Outcome
+from jaxmetrics.results.record import Outcome
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.runs.versions import NewerFormatError

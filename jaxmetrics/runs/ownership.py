@@ -10,11 +10,11 @@ import warnings
 import weakref
 from pathlib import Path
 
-from jaxmetrics.core.record import Outcome, Record
+from jaxmetrics.results.record import Outcome, Record
 from jaxmetrics.runs import configs, outcomes
-from jaxmetrics.runs.claims import Claim
+from jaxmetrics.runs.buckets.claims import Claim
+from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.locks import Lock
-from jaxmetrics.runs.outages import patiently
 from jaxmetrics.runs.storage import Location
 
 

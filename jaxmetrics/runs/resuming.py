@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.log_files import LogFile
-from jaxmetrics.runs.outages import patiently
 from jaxmetrics.runs.storage import Location
 
 # Stand-ins for the step of a row that has none.

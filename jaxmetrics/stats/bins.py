@@ -15,8 +15,8 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, divide, float_dtype, namespace
 from jaxmetrics.core.metric import Metric, checked_sizes
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.reduction import exact_sum
-from jaxmetrics.core.results import BinCounts, Image
+from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.results.kinds import BinCounts, Image
 from jaxmetrics.stats.edges import edges_reached, without_subnormals
 from jaxmetrics.stats.simple import require_integers
 from jaxmetrics.stats.tally import count_where, has_few_cells, tally

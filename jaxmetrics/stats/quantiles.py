@@ -16,7 +16,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, float_dtype
 from jaxmetrics.core.mean import itself
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.reduction import as_int64
+from jaxmetrics.core.reductions.reduction import as_int64
 from jaxmetrics.stats.simple import Max, Min
 from jaxmetrics.stats.tally import tally
 

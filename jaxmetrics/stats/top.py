@@ -17,7 +17,7 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, as_floats, float_dtype, select
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.results import Table
+from jaxmetrics.results.kinds import Table
 from jaxmetrics.stats.smallest import smallest
 
 

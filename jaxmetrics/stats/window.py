@@ -12,8 +12,8 @@ from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.core.reduction import exact_sum
-from jaxmetrics.core.results import Series
+from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.results.kinds import Series
 from jaxmetrics.stats.ring import Ring
 from jaxmetrics.stats.simple import Max, Min, Sum
 from jaxmetrics.stats.summary import Summary, checked_ddof

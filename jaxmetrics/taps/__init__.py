@@ -18,7 +18,7 @@ jaxpr again with a `Metrics` state carried to every tap. The hard part is that `
 from jaxmetrics.taps.calls import tap
 from jaxmetrics.taps.collection import collect
 from jaxmetrics.taps.gradients import tap_grad
-from jaxmetrics.taps.optimizers import watch
+from jaxmetrics.taps.models.optimizers import watch
 from jaxmetrics.taps.scopes import scope
 
 __all__ = ["collect", "scope", "tap", "tap_grad", "watch"]

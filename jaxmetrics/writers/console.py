@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 import numpy as np
 
 from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, Key, as_key, is_under
-from jaxmetrics.core.record import Record, RunId, run_id
-from jaxmetrics.core.text import place, printable
+from jaxmetrics.results.record import Record, RunId, run_id
+from jaxmetrics.results.text import place, printable
 from jaxmetrics.runs.folders import run_name
 from jaxmetrics.writers.render.crowds import with_classes_pooled
 from jaxmetrics.writers.render.text import describe

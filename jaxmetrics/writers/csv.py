@@ -1,6 +1,6 @@
 """The CSV writer: a row for each record, for spreadsheets and data frames."""
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import csv
 from jaxmetrics.runs.log_files import LogFile, closed_on_error
 from jaxmetrics.runs.storage import Location

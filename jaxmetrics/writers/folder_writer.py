@@ -17,15 +17,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxmetrics.core.record import Outcome, Record, RunId, run_id
+from jaxmetrics.results.record import Outcome, Record, RunId, run_id
 from jaxmetrics.runs import configs
+from jaxmetrics.runs.buckets.outages import patiently
+from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.folders import checked_folder, run_folder
 from jaxmetrics.runs.log_files import LocalLogFile, LogFile
-from jaxmetrics.runs.outages import patiently
 from jaxmetrics.runs.ownership import Ownership, ownership_of
 from jaxmetrics.runs.resuming import check_resume_step, training_step
 from jaxmetrics.runs.storage import Location
-from jaxmetrics.runs.uploads import RemoteLogFile
 
 
 @dataclasses.dataclass

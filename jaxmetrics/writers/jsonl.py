@@ -1,6 +1,6 @@
 """The JSON Lines writer: the complete log, which `read_run` reads back."""
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import jsonl
 from jaxmetrics.runs.log_files import LogFile, closed_on_error
 from jaxmetrics.runs.storage import Location

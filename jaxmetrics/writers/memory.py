@@ -1,6 +1,6 @@
 """The writer that keeps records in a list."""
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 
 class Memory:

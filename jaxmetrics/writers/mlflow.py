@@ -13,8 +13,8 @@ from typing import Any
 
 from jaxmetrics._extras import require
 from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import Outcome, Record, RunId, run_id
-from jaxmetrics.core.results import Result
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.record import Outcome, Record, RunId, run_id
 from jaxmetrics.runs import configs
 from jaxmetrics.runs.folders import digest, run_digest, run_name
 from jaxmetrics.runs.formats.jsonl import dumps, to_json

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics._extras import require
-from jaxmetrics.core.record import Record, run_id
+from jaxmetrics.results.record import Record, run_id
 from jaxmetrics.runs.configs import dashboard_config
 from jaxmetrics.runs.folders import digest, run_name
 from jaxmetrics.runs.formats import events

@@ -8,7 +8,7 @@ resumed run's curves would break in two.
 import posixpath
 import re
 
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 from jaxmetrics.runs.folders import digest
 
 # What MLflow takes on every platform, as characters to replace and a length in bytes.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics._extras import require
-from jaxmetrics.core.record import Outcome, Record, RunId, run_id
+from jaxmetrics.results.record import Outcome, Record, RunId, run_id
 from jaxmetrics.runs import configs
 from jaxmetrics.writers.render.charts import Bins, Chart, charts_of
 from jaxmetrics.writers.render.pictures import Picture

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import RunId
+from jaxmetrics.results.record import RunId
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.folders import digest, run_digest, run_name
 from jaxmetrics.writers.tracker_names import wandb_group

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import write_all
 

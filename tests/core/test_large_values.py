@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from jaxmetrics.core import reduction
 from jaxmetrics.core.mean import Quotient
+from jaxmetrics.core.reductions import reduction
 from jaxmetrics.stats.summary import _mean_by_remainder, _mean_in_float64
 from tests import streams
 from tests.catalogue import quantiles, summary

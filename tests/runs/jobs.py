@@ -10,7 +10,7 @@ import tempfile
 import warnings
 
 from jaxmetrics import writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 NAMES = ("Jsonl", "Csv", "TensorBoard")
 

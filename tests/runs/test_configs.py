@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs.configs import FILE_NAME, read_config
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard
 from tests.writers.samples import INF, NAN, write_all

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Csv
 from tests.writers.samples import INF, NAN, history, write_all
 from tests.writers.stored import csv_curves, csv_rows

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxmetrics import writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from tests.writers import stored
 from tests.writers.samples import write_all
 
@@ -173,7 +173,7 @@ def test_bad_settings_fail_at_once(name, tmp_path):
 KILLED = """
 import itertools
 from jaxmetrics import writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 all_writers = [getattr(writers, name)(name) for name in ("Jsonl", "Csv", "TensorBoard")]
 for step in itertools.count():
@@ -199,7 +199,7 @@ def test_kill_loses_no_written_record_and_the_run_resumes(tmp_path):
 DISK_FULL = """
 import resource
 from jaxmetrics import writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 _, unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
 for name in ("Jsonl", "Csv", "TensorBoard"):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.finding import find_sources
 from jaxmetrics.runs.following import Follower

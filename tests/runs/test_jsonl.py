@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import jsonl
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import INF, NAN, VIDEO, history, write_all

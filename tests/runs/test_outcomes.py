@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.outcomes import FILE_NAME, read_outcome
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard

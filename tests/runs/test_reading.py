@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs.reading import read_run
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import INF, NAN, write_all

@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 
 from jaxmetrics import read_run, writers
-from jaxmetrics.core.record import Record
-from jaxmetrics.runs import outages, parts, storage
-from jaxmetrics.runs.claims import Claim
+from jaxmetrics.results.record import Record
+from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets import outages, parts
+from jaxmetrics.runs.buckets.claims import Claim
+from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.configs import read_config
 from jaxmetrics.runs.formats import jsonl
-from jaxmetrics.runs.uploads import RemoteLogFile
 from tests.runs.bucket import ANSWER_IS_LOST, store
 from tests.runs.test_files import READERS, losses
 from tests.writers import stored
@@ -93,7 +94,7 @@ def test_closed_log_is_the_local_one_and_uploads_stay_in_step(name, bucket, tmp_
 KILLED = """
 import sys, time
 from jaxmetrics import read_run, writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 names = ("Jsonl", "Csv", "TensorBoard")
 all_writers = [getattr(writers, name)(sys.argv[1], upload_seconds=0.3) for name in names]

@@ -11,12 +11,13 @@ import threading
 import pytest
 
 from jaxmetrics import read_run, writers
-from jaxmetrics.core.record import Record
-from jaxmetrics.runs import finding, parts, storage
-from jaxmetrics.runs.claims import Claim
+from jaxmetrics.results.record import Record
+from jaxmetrics.runs import finding, storage
+from jaxmetrics.runs.buckets import parts
+from jaxmetrics.runs.buckets.claims import Claim
+from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.locks import RunInUseError
 from jaxmetrics.runs.outcomes import read_outcome
-from jaxmetrics.runs.uploads import RemoteLogFile
 from tests.runs import jobs
 from tests.runs.bucket import ANSWER_IS_LOST, store
 from tests.runs.test_remote import curves

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxmetrics import read_run
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard
 from tests.writers.samples import INF, NAN, write_all
 from tests.writers.stored import csv_rows

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxmetrics.runs import parts, storage
+from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets import parts
 from tests.runs.bucket import store
 
 

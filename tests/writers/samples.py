@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 
 NAN, INF = math.nan, math.inf
 NAMES = ["lag(ms)", "lag[ms]", "speed@max", "größe", "lag_ms_", "a*b", "step", "=1+1", "../up"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers.render.charts import charts_of
 from tests.writers.samples import INF, NAN
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Console
 from tests.writers.samples import NAN, every_kind, write_all
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxmetrics import writers
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from tests.writers import stored
 from tests.writers.samples import INF, NAMES, NAN, write_all
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Mlflow
 from tests.writers.samples import INF, NAN, VIDEO, every_kind, frames_of, write_all
 from tests.writers.stored import mlflow_client, mlflow_curves, mlflow_runs, mlflow_uri

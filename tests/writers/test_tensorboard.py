@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util import tensor_util
 
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import TensorBoard
 from tests.writers.samples import INF, NAMES, NAN, VIDEO, every_kind, frames_of, write_all
 from tests.writers.stored import tensorboard_curves, tensorboard_events

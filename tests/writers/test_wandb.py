@@ -9,7 +9,7 @@ import wandb
 from PIL import Image
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Wandb
 from tests.writers.samples import INF, NAN, VIDEO, every_kind, frames_of, write_all
 from tests.writers.stored import wandb_runs

@@ -13,7 +13,7 @@ from typing import Any
 from jaxmetrics.analysis.cli.commands import COMMANDS
 from jaxmetrics.analysis.cli.options import parser
 from jaxmetrics.analysis.load.loading import cause_of
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from jaxmetrics.analysis.load.roles import better_sign
 from jaxmetrics.analysis.load.run import LoadedRun, first_few, named
 from jaxmetrics.analysis.load.selection import RUN, entry_names
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
-from jaxmetrics.core.record import SEED
+from jaxmetrics.results.record import SEED
 from jaxmetrics.runs.logs import skipped_values
 
 

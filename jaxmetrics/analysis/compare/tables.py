@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len
 
 from jaxmetrics.analysis.compare.aggregates import interval_columns
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 from jaxmetrics.runs.formats.csv import as_text
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any
 from jaxmetrics.analysis.load.names import experiment_of, seed_in, unseeded_apart
 from jaxmetrics.analysis.load.run import LoadedRun, hashable
 from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import SEED
+from jaxmetrics.results.record import SEED
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.configs import StoredConfig, read_config
 from jaxmetrics.runs.finding import Source, find_sources, nothing_found

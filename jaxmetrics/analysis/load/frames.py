@@ -11,7 +11,7 @@ import numpy as np
 from jaxmetrics._extras import require
 from jaxmetrics.analysis.load.names import experiment_of, unseeded_apart
 from jaxmetrics.analysis.load.run import LoadedRun, hashable, named
-from jaxmetrics.core.text import encodable
+from jaxmetrics.results.text import encodable
 from jaxmetrics.runs.logs import Curve, Log, is_step
 
 if TYPE_CHECKING:

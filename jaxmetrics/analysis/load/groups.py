@@ -10,7 +10,7 @@ from typing import Any
 from jaxmetrics.analysis.load.frames import CONFIG
 from jaxmetrics.analysis.load.run import LoadedRun, named
 from jaxmetrics.analysis.load.selection import RUN, value_of
-from jaxmetrics.core.record import SEED
+from jaxmetrics.results.record import SEED
 
 Group = tuple[Any, ...]  # a value for each entry of `by`
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from jaxmetrics.analysis.load.run import LoadedRun
 from jaxmetrics.core.keys import join
-from jaxmetrics.core.record import SEED
+from jaxmetrics.results.record import SEED
 
 # `seed_3` and `ppo_seed_3` are ours. Other tools' runs are often named `seed3` or `ppo-seed=3`.
 _SEED = re.compile(r"(?:\A|[/_,-])seed[_=-]?(-?[0-9]+)(?=/|\Z)")

@@ -23,7 +23,7 @@ from jaxmetrics.analysis.plot.view import View
 from jaxmetrics.analysis.status.progress import ranked, summary
 from jaxmetrics.analysis.status.watching import status_of_loaded
 from jaxmetrics.core.keys import Key, as_key
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 
 # A point takes 21 bytes, and plotly nearly 5 MB. So this many points keep the page under 15 MB.
 _POINTS = 420_000

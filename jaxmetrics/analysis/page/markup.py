@@ -12,7 +12,7 @@ from jaxmetrics.analysis.plot.layout import Layout, Panel
 from jaxmetrics.analysis.status import cells
 from jaxmetrics.analysis.status.progress import WORRYING, Status
 from jaxmetrics.core.keys import NONFINITE, is_under
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 
 _KEYS_IN_TABLE = 3
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmetrics._extras import require
 from jaxmetrics.analysis.compare.bootstrap import Band
 from jaxmetrics.analysis.plot.layout import COLOURS
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,7 +3,7 @@
 import math
 
 from jaxmetrics.analysis.status.progress import Status
-from jaxmetrics.core.text import number_text
+from jaxmetrics.results.text import number_text
 
 MISSING = "-"
 

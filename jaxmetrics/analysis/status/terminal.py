@@ -18,7 +18,7 @@ from jaxmetrics.analysis.plot.default_keys import leading_keys
 from jaxmetrics.analysis.status import cells
 from jaxmetrics.analysis.status.progress import WORRYING, Status, ranked, summary
 from jaxmetrics.analysis.status.watching import Watcher, keys_of
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 
 _LEAST_WAIT = 1.0  # seconds between two looks
 _WAIT_PER_SECOND_OF_LOOKING = 4  # so that watching a large sweep leaves its file system in peace

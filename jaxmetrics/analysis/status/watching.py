@@ -14,7 +14,7 @@ from jaxmetrics.analysis.load.run import LoadedRun
 from jaxmetrics.analysis.load.selection import Where, keys_under, runs_where
 from jaxmetrics.analysis.status.progress import Progress, Status
 from jaxmetrics.core.keys import NONFINITE, Key, is_under
-from jaxmetrics.core.text import encodable
+from jaxmetrics.results.text import encodable
 from jaxmetrics.runs.configs import StoredConfig
 from jaxmetrics.runs.finding import Source
 from jaxmetrics.runs.following import Follower

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from jaxmetrics.core.record import Outcome
+from jaxmetrics.results.record import Outcome
 
 _unclosed: list["ExitHooks"] = []
 

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable
 
 import jax
 
-from jaxmetrics.core.record import Outcome, Record, Writer
 from jaxmetrics.host import processes
 from jaxmetrics.reporting.delivery import exits, sizes, worker
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.delivery.worker import Worker
 from jaxmetrics.reporting.delivery.writer_queue import WriterQueue
+from jaxmetrics.results.record import Outcome, Record, Writer
 
 # Seconds without progress after which we stop waiting for a writer, in the cases where we may.
 FLUSH_PATIENCE = 10.0

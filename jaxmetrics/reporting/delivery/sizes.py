@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.results import Result
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.record import Record
 
 _RECORD, _KEY, _FLOAT, _CONFIG_ENTRY = 1000, 200, 24, 40  # for Python's own objects
 

@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from jaxmetrics.core.record import Outcome, Record, Writer
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.delivery.worker import Worker
+from jaxmetrics.results.record import Outcome, Record, Writer
 
 _POLL_SECONDS = 0.005
 _LONG_WAIT_SECONDS = 60

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from jaxmetrics.core.record import Record, run_id
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.seeds import Identity, collision
+from jaxmetrics.results.record import Record, run_id
 
 
 class StreamChecks:

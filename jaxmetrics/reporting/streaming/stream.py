@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.core.exact import Array, select
-from jaxmetrics.core.record import SEED
 from jaxmetrics.engine.metrics import Metrics, entries_of, merged_over, read
 from jaxmetrics.engine.values import as_flags, as_numbers
 from jaxmetrics.host import processes
@@ -22,6 +21,7 @@ from jaxmetrics.reporting.request import Request, checked_integers, checked_run
 from jaxmetrics.reporting.seeds import Identity, identities, repeats
 from jaxmetrics.reporting.streaming.checks import StreamChecks
 from jaxmetrics.reporting.streaming.host_call import Message, sender
+from jaxmetrics.results.record import SEED
 
 
 class Streams:

@@ -10,10 +10,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.results import Result
-from jaxmetrics.core.text import printable
-from jaxmetrics.core.writable import elements, results_of
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.record import Record
+from jaxmetrics.results.text import printable
+from jaxmetrics.results.writable import elements, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
 from jaxmetrics.runs.log_files import LogFile

@@ -17,8 +17,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxmetrics._extras import require
-from jaxmetrics.runs import parts, resuming, storage
-from jaxmetrics.runs.outages import patiently
+from jaxmetrics.runs import resuming, storage
+from jaxmetrics.runs.buckets import parts
+from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.storage import Location
 
 # The event files that we make. In a bucket, each part of one is an event file too.

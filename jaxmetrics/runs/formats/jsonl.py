@@ -7,9 +7,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.results import Result
-from jaxmetrics.core.writable import is_text, results_of
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.record import Record
+from jaxmetrics.results.writable import is_text, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats import array_files
 from jaxmetrics.runs.log_files import LogFile

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE
-from jaxmetrics.core.writable import elements
+from jaxmetrics.results.writable import elements
 from jaxmetrics.runs.formats import jsonl
 from jaxmetrics.runs.logs import (
     Log,

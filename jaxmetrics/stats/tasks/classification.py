@@ -19,7 +19,7 @@ from jaxmetrics.core.exact import Array, Total, as_floats, divide
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.metric import COMPUTE_ONLY, State
 from jaxmetrics.core.protocol import Prepared
-from jaxmetrics.core.results import Confusion
+from jaxmetrics.results.kinds import Confusion
 from jaxmetrics.stats.bins import checked_names
 from jaxmetrics.stats.tasks import inputs
 from jaxmetrics.stats.tasks.class_scores import AVERAGES, ClassSums

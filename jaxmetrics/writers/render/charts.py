@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.results import Result, infer_kind
-from jaxmetrics.core.writable import bin_values, elements, indexed
+from jaxmetrics.results.kinds import Result, infer_kind
+from jaxmetrics.results.record import Record
+from jaxmetrics.results.writable import bin_values, elements, indexed
 from jaxmetrics.writers.render.crowds import with_classes_pooled
 from jaxmetrics.writers.render.figures import confusion_matrix, line_plot
 from jaxmetrics.writers.render.pictures import Picture, draw

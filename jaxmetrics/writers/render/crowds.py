@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.core.record import Record
-from jaxmetrics.core.results import Result
-from jaxmetrics.core.writable import results_of
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.record import Record
+from jaxmetrics.results.writable import results_of
 
 MOST_CLASSES = 512
 

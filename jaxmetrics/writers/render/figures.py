@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics._extras import require
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.text import printable
 from jaxmetrics.writers.render.pictures import Picture
 
 _DOTS_PER_INCH = 100

@@ -11,8 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from jaxmetrics.core.record import Record, RunId, run_id
-from jaxmetrics.core.text import printable
+from jaxmetrics.results.record import Record, RunId, run_id
+from jaxmetrics.results.text import printable
 from jaxmetrics.runs.folders import run_name
 from jaxmetrics.writers.render.text import duration
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE
-from jaxmetrics.core.results import Result
-from jaxmetrics.core.text import number_text, place, printable
-from jaxmetrics.core.writable import is_text
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.text import number_text, place, printable
+from jaxmetrics.results.writable import is_text
 
 _MOST_ELEMENTS = 6
 _LONGEST_TEXT = 60

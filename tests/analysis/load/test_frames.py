@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard
 from tests.analysis.sweeps import log

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import INF, write_all
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import jaxmetrics as jm
 from jaxmetrics.analysis.plot.curves import plot_runs
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
 from tests.analysis.sweeps import log, notes, titles
 from tests.writers.samples import INF, write_all

@@ -6,7 +6,7 @@ from jaxmetrics import plot_runs
 from jaxmetrics.analysis.load.loading import load_runs
 from jaxmetrics.analysis.plot.layout import lay_out
 from jaxmetrics.analysis.plot.view import View
-from jaxmetrics.core.record import Record
+from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
 from tests.analysis.sweeps import log, titles
 from tests.writers.samples import every_kind, write_all

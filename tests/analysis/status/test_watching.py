@@ -13,8 +13,8 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.analysis.status.watching import Watcher
-from jaxmetrics.core.record import Record
-from jaxmetrics.runs import parts
+from jaxmetrics.results.record import Record
+from jaxmetrics.runs.buckets import parts
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard
 from tests.analysis.sweeps import log
 from tests.runs.bucket import bucket  # noqa: F401

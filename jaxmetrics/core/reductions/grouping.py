@@ -22,9 +22,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmetrics.core import scatters
 from jaxmetrics.core.exact import Array, Count
-from jaxmetrics.core.reduction import Operands, is_flags, reduce_all, reduce_in_two_words
+from jaxmetrics.core.reductions import scatters
+from jaxmetrics.core.reductions.reduction import Operands, is_flags, reduce_all, reduce_in_two_words
 
 _FEW_GROUPS = 4  # a pass for each of this many costs any processor less than a scatter
 _FEW_TESTS = 2**22  # an accelerator makes this many in the time that it takes to launch a scatter

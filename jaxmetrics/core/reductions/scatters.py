@@ -20,7 +20,7 @@ from jax import lax
 
 from jaxmetrics.core.axes import most_shards, varying_like
 from jaxmetrics.core.exact import Array, Count, Total
-from jaxmetrics.core.reduction import (
+from jaxmetrics.core.reductions.reduction import (
     as_float64,
     as_int64,
     as_sortable,

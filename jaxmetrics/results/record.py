@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE, flatten, nest
-from jaxmetrics.core.results import Flat, Kind, Result, infer_kind, values_of
+from jaxmetrics.results.kinds import Flat, Kind, Result, infer_kind, values_of
 
 Outcome = Literal["finished", "failed", "interrupted"]
 Run = int | str | None

@@ -18,9 +18,9 @@ from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import with_shape
 from jaxmetrics.engine.values import Masked
 from jaxmetrics.stats.bins import Histogram
-from jaxmetrics.taps import norms
 from jaxmetrics.taps.calls import tap_with
 from jaxmetrics.taps.meshes import tracked_axes
+from jaxmetrics.taps.models import norms
 from jaxmetrics.taps.primitives import collecting
 from jaxmetrics.taps.taps import Watched, callers_line, has_sources, several_keys, under_any
 

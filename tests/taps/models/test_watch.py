@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
-from jaxmetrics.taps.norms import _three_scales
+from jaxmetrics.core.reductions.norms import _three_scales
 from tests.taps.results import results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -19,12 +19,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from jaxmetrics.runs import parts, storage
-from jaxmetrics.runs.claims import Claim
-from jaxmetrics.runs.local_copies import LocalCopy
+from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets import parts
+from jaxmetrics.runs.buckets.claims import Claim
+from jaxmetrics.runs.buckets.local_copies import LocalCopy
+from jaxmetrics.runs.buckets.outages import patiently
+from jaxmetrics.runs.buckets.parts import Part
 from jaxmetrics.runs.locks import RunInUseError
-from jaxmetrics.runs.outages import patiently
-from jaxmetrics.runs.parts import Part
 from jaxmetrics.runs.storage import Location, Url
 
 # TensorBoard's Python loader, which reads all stores but Google's, stops for good if the file that

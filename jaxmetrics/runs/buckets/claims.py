@@ -13,8 +13,8 @@ import uuid
 from collections.abc import Iterable
 
 from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.locks import RunInUseError
-from jaxmetrics.runs.outages import patiently
 from jaxmetrics.runs.storage import Entry, Location, Url
 
 _NAME = re.compile(r"\.metrics\.writer\.([0-9]{9})\.[0-9a-f]+")

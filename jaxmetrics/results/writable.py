@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics.core.keys import NONFINITE, join
-from jaxmetrics.core.record import Record, flat_of
-from jaxmetrics.core.results import Flat, Result, infer_kind
-from jaxmetrics.core.text import encodable
+from jaxmetrics.results.kinds import Flat, Result, infer_kind
+from jaxmetrics.results.record import Record, flat_of
+from jaxmetrics.results.text import encodable
 
 _BINS = 30
 

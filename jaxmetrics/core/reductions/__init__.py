@@ -1,0 +1,1 @@
+"""Every pass over an array, in the form that suits each back end."""

@@ -1,0 +1,1 @@
+"""A run in a bucket: its parts, uploads, claims and outages."""

@@ -1,0 +1,1 @@
+"""Logging a whole model or optimizer, with no taps in its source."""
