@@ -15,9 +15,8 @@ jaxpr again with a `Metrics` state carried to every tap. The hard part is that `
 | `jaxprs`, `self_check` | what differs between versions of JAX |
 """
 
-from jaxmetrics.taps.calls import tap
+from jaxmetrics.taps.calls import tap, tap_grad
 from jaxmetrics.taps.collection import collect
-from jaxmetrics.taps.gradients import tap_grad
 from jaxmetrics.taps.models.optimizers import watch
 from jaxmetrics.taps.scopes import scope
 

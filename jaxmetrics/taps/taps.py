@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,7 +19,6 @@ from jaxmetrics.engine.layout import Entry
 from jaxmetrics.engine.metrics import Metrics, declared_for, entries_of, layouts_of
 from jaxmetrics.engine.values import Input, Leading, Masked, as_numbers, flatten_inputs
 from jaxmetrics.stats.by import By
-from jaxmetrics.taps.trees import take_traced
 
 _ITERATION = "iteration"  # the source from which `by_iteration`'s `By` reads its codes
 
@@ -180,10 +179,31 @@ class StateCall:
         return self.function(metrics, *args, **kwargs)
 
 
+def take_traced(tree: Any, but: Collection[int] = ()) -> tuple[list[jax.Array], Callable[..., Any]]:
+    """The tree's distinct JAX arrays, and a function that rebuilds it around new ones.
+
+    Other leaves stay on the host, where text survives and integers keep all their bits. So do the
+    arrays whose `id` is in `but`. The function's second argument may change those leaves, and a
+    first argument of None leaves the arrays out. Leaves that were one object remain one.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    order = [id(leaf) for leaf in leaves]
+    traced = {id(x): x for x in leaves if isinstance(x, jax.Array) and id(x) not in but}
+    others = {id(leaf): leaf for leaf in leaves if id(leaf) not in traced}
+    places = list(traced)
+
+    def rebuild(arrays: Sequence[Any] | None, change: Callable[[Any], Any] = lambda x: x) -> Any:
+        new = {place: change(leaf) for place, leaf in others.items()}
+        new |= dict.fromkeys(places) if arrays is None else zip(places, arrays, strict=True)
+        return jax.tree.unflatten(structure, [new[place] for place in order])
+
+    return list(traced.values()), rebuild
+
+
 def callers_line() -> tuple[str, int]:
     """The file and line from which this package was called. `self_check` stands in for a user."""
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__package__") == __package__:
+    while frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         if frame.f_globals["__name__"].endswith(".self_check"):
             break
         frame = frame.f_back

@@ -3,7 +3,7 @@
 import jax
 
 import jaxmetrics as jm
-from jaxmetrics.taps import jaxprs
+from jaxmetrics.taps.tracing import jaxprs
 
 
 def collected(f, *args, metrics=None, **options):

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas
 
 import jaxmetrics as jm
-from jaxmetrics.taps import jaxprs
+from jaxmetrics.taps.tracing import jaxprs
 from tests.taps.results import collected, results
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
-from jaxmetrics.taps import custom_rules, jaxprs
+from jaxmetrics.taps.tracing import custom_rules, jaxprs
 from tests.taps import nestings
 from tests.taps.nestings import Expected, World, named, nested
 

@@ -7,7 +7,7 @@ from jax import lax
 from jax._src import config
 
 import jaxmetrics as jm
-from jaxmetrics.taps import jaxprs, search, self_check
+from jaxmetrics.taps.tracing import jaxprs, search, self_check
 from tests.taps.results import collected, results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxmetrics.taps import jaxprs, scopes
-from jaxmetrics.taps.jaxprs import Jaxpr
+from jaxmetrics.taps import scopes
 from jaxmetrics.taps.primitives import TAP_EFFECT, Role, tap_grad_p, tap_p
+from jaxmetrics.taps.tracing import jaxprs
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
 # For each primitive with a custom derivative, the parameter that holds its first rule.
 CUSTOM_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thunk"}

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxmetrics.taps import jaxprs, search
-from jaxmetrics.taps.interpreter import refuse_inside
-from jaxmetrics.taps.jaxprs import Params
+from jaxmetrics.taps.tracing import jaxprs, search
+from jaxmetrics.taps.tracing.interpreter import refuse_inside
+from jaxmetrics.taps.tracing.jaxprs import Params
 
 
 def replacement(params: Params, operands: Sequence[Any]) -> Sequence[Any] | None:

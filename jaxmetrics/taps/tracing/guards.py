@@ -7,7 +7,7 @@
 | `grad` or `remat` of `while_loop` | run the whole loop a second time | that copy has no taps |
 | linen's `scan` | run its body once more, to check it | that run has no taps |
 | `grad` of a custom derivative | run the rules in place of the function | see `custom_rules.py` |
-| `grad` of `shard_map` | cut it into several, with other specs | see `meshes.py` |
+| `grad` of `shard_map` | cut it into several, with other specs | see `shard_maps.py` |
 
 These must act before the transformation, which is over by the time `collect` has a jaxpr. So they
 are registered around JAX's own rules. They do nothing outside `collect`, and never run a callback
@@ -15,9 +15,9 @@ or a change of a `Ref` more or less often than JAX would.
 """
 
 import functools
-import os
 import types
 from collections.abc import Callable, Container, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,18 +28,26 @@ from jax.extend import core, source_info_util
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.interpreters import partial_eval
 
-from jaxmetrics.taps import control_flow, custom_rules, edits, jaxprs, meshes, opaque, search
-from jaxmetrics.taps.interpreter import Guard, Results, run
-from jaxmetrics.taps.jaxprs import Jaxpr, Params
 from jaxmetrics.taps.primitives import collecting
+from jaxmetrics.taps.tracing import (
+    control_flow,
+    custom_rules,
+    edits,
+    jaxprs,
+    opaque,
+    search,
+    shard_maps,
+)
+from jaxmetrics.taps.tracing.interpreter import Guard, Results, run
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr, Params
 
 
 @functools.cache
 def register() -> None:
     """Runs at the first `collect`, so that JAX is as it came in a program that has none."""
-    source_info_util.register_exclusion(os.path.dirname(__file__))  # profiles name the user's line
+    source_info_util.register_exclusion(str(Path(__file__).parents[1]))  # profiles skip our lines
     custom_rules.register()
-    meshes.register()
+    shard_maps.register()
     _guard_when_bound(scan_p, _guarded_scan)
     _guard_when_bound(while_p, _guarded_while)
     _guard_when_bound(cond_p, _guarded_cond)

@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmetrics.taps import guards, jaxprs, search
-from jaxmetrics.taps.calls import tap
-from jaxmetrics.taps.gradients import tap_grad
+from jaxmetrics.taps.calls import tap, tap_grad
 from jaxmetrics.taps.scopes import scope
+from jaxmetrics.taps.tracing import guards, jaxprs, search
 
 TESTED_VERSIONS = ("0.10.2", "0.12.2")
 

@@ -17,9 +17,9 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p
 
-from jaxmetrics.taps import edits, jaxprs, model_state, search, taps_alone
-from jaxmetrics.taps.jaxprs import Jaxpr
 from jaxmetrics.taps.primitives import collecting, listed
+from jaxmetrics.taps.tracing import edits, jaxprs, model_state, search, taps_alone
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,10 +13,11 @@ from typing import Any
 
 from jax.extend import core, linear_util
 
-from jaxmetrics.taps import jaxprs, scopes, search
-from jaxmetrics.taps.jaxprs import Jaxpr
+from jaxmetrics.taps import scopes
 from jaxmetrics.taps.primitives import TAP_EFFECT, Role, tap_p, warn_too_late
 from jaxmetrics.taps.taps import under_any
+from jaxmetrics.taps.tracing import jaxprs, search
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
 # Parameters that are functions which trace a jaxpr when JAX first needs it.
 _LATE_JAXPRS = (*search.CUSTOM_RULES.values(), "fun_jaxpr_thunk")

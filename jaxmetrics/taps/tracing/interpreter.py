@@ -2,7 +2,7 @@
 
 A visitor is a pytree, so that a loop can carry it. There are two. `Guard` hands each tap one more
 flag, while the user's function is being traced. `Collector` holds the state, afterward. The rules
-that get them through each primitive are in `control_flow.py`, `derivatives.py` and `meshes.py`.
+that get them through each primitive are in `control_flow.py`, `derivatives.py` and `shard_maps.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ import jax
 from flax import struct
 from jax.extend import core
 
-from jaxmetrics.taps import jaxprs, search
-from jaxmetrics.taps.jaxprs import Jaxpr
 from jaxmetrics.taps.primitives import refuse
+from jaxmetrics.taps.tracing import jaxprs, search
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
 
 class Visitor:

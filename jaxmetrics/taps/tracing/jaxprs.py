@@ -10,7 +10,7 @@ from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
 from jaxmetrics.taps.primitives import collecting
-from jaxmetrics.taps.trees import take_traced
+from jaxmetrics.taps.taps import take_traced
 
 Jaxpr = Any  # with or without its constants, which newer versions no longer tell apart
 Params = Mapping[str, Any]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.sharding import Sharding
 
-from jaxmetrics.taps import jaxprs
-from jaxmetrics.taps.interpreter import Results, Visitor, rule_for, run
-from jaxmetrics.taps.jaxprs import Jaxpr, Params
+from jaxmetrics.taps.tracing import jaxprs
+from jaxmetrics.taps.tracing.interpreter import Results, Visitor, rule_for, run
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr, Params
 
 RunBody = Callable[[Jaxpr, list[Any], Any], Results]  # `run`, or one that adds a guard
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxmetrics.taps import edits, jaxprs, search
-from jaxmetrics.taps.jaxprs import Jaxpr
 from jaxmetrics.taps.primitives import listed, tap_p
+from jaxmetrics.taps.tracing import edits, jaxprs, search
+from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
 _HARMLESS = {"Tap", "NamedAxis", "InternalMutableArray", "Read", "Write", "Accum"}
 

@@ -17,8 +17,8 @@ from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxmetrics.taps import jaxprs, taps_alone
-from jaxmetrics.taps.interpreter import Guard, Results, Visitor, rule_for, run
+from jaxmetrics.taps.tracing import jaxprs, taps_alone
+from jaxmetrics.taps.tracing.interpreter import Guard, Results, Visitor, rule_for, run
 
 
 class _Call:

@@ -19,9 +19,9 @@ from jax.extend.core import JaxprEqn
 from jaxmetrics.core.exact import Count, select
 from jaxmetrics.engine import first_nonfinite, subsets
 from jaxmetrics.engine.metrics import Metrics, entries_of, groups_of
-from jaxmetrics.taps import search
-from jaxmetrics.taps.interpreter import Visitor
 from jaxmetrics.taps.taps import Lanes, StateCall, Tap
+from jaxmetrics.taps.tracing import search
+from jaxmetrics.taps.tracing.interpreter import Visitor
 
 
 @struct.dataclass

@@ -1,0 +1,1 @@
+"""How `collect` gets a state to every tap of a traced program."""
