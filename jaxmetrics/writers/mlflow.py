@@ -19,8 +19,7 @@ from jaxmetrics.runs import configs
 from jaxmetrics.runs.folders import digest, run_digest, run_name
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
 from jaxmetrics.writers.render.charts import charts, dashboard_results
-from jaxmetrics.writers.render.pictures import Picture
-from jaxmetrics.writers.render.videos import Video, checked_fps
+from jaxmetrics.writers.render.pictures import Picture, Video, checked_fps
 from jaxmetrics.writers.tracker_names import mlflow_artifact, mlflow_metric, mlflow_run
 
 _PARENT_TAG = "mlflow.parentRunId"

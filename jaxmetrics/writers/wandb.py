@@ -15,8 +15,7 @@ from jaxmetrics._extras import require
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
 from jaxmetrics.runs import configs
 from jaxmetrics.writers.render.charts import Bins, Chart, charts_of
-from jaxmetrics.writers.render.pictures import Picture
-from jaxmetrics.writers.render.videos import Video, checked_fps
+from jaxmetrics.writers.render.pictures import Picture, Video, checked_fps
 from jaxmetrics.writers.tracker_names import WANDB_OTHER_STEP, WANDB_STEP, wandb_key
 from jaxmetrics.writers.wandb_runs import RunStarter
 

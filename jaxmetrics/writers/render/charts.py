@@ -1,5 +1,6 @@
 """Splits results into what dashboards show: numbers, texts, histograms, pictures and videos."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from jaxmetrics.results.kinds import Result, infer_kind
 from jaxmetrics.results.record import Record
-from jaxmetrics.results.writable import bin_values, elements, indexed
-from jaxmetrics.writers.render.crowds import with_classes_pooled
+from jaxmetrics.results.writable import bin_values, elements, indexed, results_of
 from jaxmetrics.writers.render.figures import confusion_matrix, line_plot
-from jaxmetrics.writers.render.pictures import Picture, draw
+from jaxmetrics.writers.render.pictures import Picture, Video, draw
 from jaxmetrics.writers.render.text import with_tables_as_text
-from jaxmetrics.writers.render.videos import Video
+
+MOST_CLASSES = 512
+
+_BY_CLASS = "by_class"
 
 
 class Bins(NamedTuple):
@@ -28,6 +31,36 @@ Chart = int | float | str | Bins | Picture | Video
 def dashboard_results(record: Record) -> Iterator[tuple[str, Result]]:
     """A record's keys and results, as `charts` takes them."""
     return with_tables_as_text(with_classes_pooled(record))
+
+
+def with_classes_pooled(record: Record) -> Iterator[tuple[str, Result]]:
+    """A record's results, with each score of very many classes as one series.
+
+    A dashboard makes a chart of every name, and is unusable with thousands. Other arrays and keys
+    are never pooled, however many they are: a user who logs them has asked for a curve of each.
+    """
+    # A score is one array, as in `by_class/f1`, or has a key for each name: `by_class/f1/cat`.
+    scores = {key: _score_of(key) for key in record.kinds if _BY_CLASS in key}
+    counts = collections.Counter(filter(None, scores.values()))
+    named: dict[str, list[float | np.ndarray]] = {}
+    for key, result in results_of(record):
+        score = scores.get(key)
+        if not score or result.kind not in ("scalar", "array"):
+            yield key, result
+        elif counts[score] > MOST_CLASSES:
+            named.setdefault(score, []).append(result.value)
+        elif np.size(result.value) > MOST_CLASSES:
+            yield key, Result(result.value.ravel(), "series")
+        else:
+            yield key, result
+    for score, values in named.items():
+        yield score, Result(np.concatenate(values, axis=None), "series")
+
+
+def _score_of(key: str) -> str | None:
+    """The key up to the name of its score, if it lies under `by_class`."""
+    parts = key.split("/")
+    return "/".join(parts[: parts.index(_BY_CLASS) + 2]) if _BY_CLASS in parts[:-1] else None
 
 
 def charts_of(record: Record) -> Iterator[tuple[str, Chart]]:

@@ -1,9 +1,13 @@
-"""Draws grids of numbers and arrays of pixels as 8-bit pictures."""
+"""Draws grids of numbers and arrays of pixels as 8-bit pictures, and encodes videos."""
 
+import io
 import math
-from typing import NamedTuple
+import numbers
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxmetrics._extras import require
 
 # From dark blue to yellow, growing lighter all the way.
 _RAMP = np.array([[45, 35, 125], [35, 120, 160], [70, 190, 120], [250, 235, 60]])
@@ -11,6 +15,8 @@ _NO_DATA = (128, 128, 128)
 _NEVER_VISITED = (0, 0, 0)
 _SMALLEST_SIDE = 256  # viewers blur a picture that they have to enlarge
 _THINNEST_SIDE = 32
+_MOST_FPS = 50  # browsers slow a faster GIF down to 10
+_PALETTE_SIZE = 256
 
 
 class Picture(NamedTuple):
@@ -18,6 +24,38 @@ class Picture(NamedTuple):
 
     pixels: np.ndarray
     caption: str | None = None
+
+
+class Video(NamedTuple):
+    """Frames as `uint8[time, height, width, 1, 3 or 4]`."""
+
+    frames: np.ndarray
+
+    def gif(self, fps: float) -> bytes:
+        """A GIF, which needs no ffmpeg. A frame of at most 256 colours keeps them exactly."""
+        pillow = require("PIL.Image", install="pillow", purpose="A video")
+        rgb = np.broadcast_to(self.frames[..., :3], (*self.frames.shape[:3], 3))
+
+        def paletted(frame: np.ndarray) -> Any:
+            image = pillow.fromarray(frame)
+            exact = image.getcolors(_PALETTE_SIZE)
+            return image.quantize(
+                method=pillow.Quantize.MEDIANCUT if exact else pillow.Quantize.FASTOCTREE
+            )
+
+        file, images = io.BytesIO(), map(paletted, rgb)
+        duration = 10 * round(100 / fps)  # GIF counts in hundredths of a second
+        next(images).save(
+            file, "gif", save_all=True, append_images=images, duration=duration, loop=0
+        )
+        return file.getvalue()
+
+
+def checked_fps(fps: float) -> float:
+    """The setting, if a GIF can keep it."""
+    if not (isinstance(fps, float | numbers.Real) and 0.01 <= fps <= _MOST_FPS):
+        raise ValueError(f"fps must be from 0.01 to {_MOST_FPS}, but got {fps!r}.")
+    return float(fps)
 
 
 def draw(array: np.ndarray) -> Picture:
