@@ -18,8 +18,7 @@ from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.writers.folder_writer import FolderWriter
 from jaxmetrics.writers.render.charts import Bins, Chart, charts_of
-from jaxmetrics.writers.render.pictures import Picture
-from jaxmetrics.writers.render.videos import Video, checked_fps
+from jaxmetrics.writers.render.pictures import Picture, Video, checked_fps
 
 
 class TensorBoard(FolderWriter):
