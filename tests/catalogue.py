@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmetrics as jm
+from jaxmetrics.stats.magnitude import Magnitude
 
 REDUCTIONS = ("mean", "sum", "min", "max", "median", "var", "std", "nonzero", "count", "last")
 EDGES = (-1.0, 0.0, 0.5, 2.0)
@@ -56,6 +57,12 @@ def statistics(x, names, ddof=0):
 
 def summary(x, ddof=0):
     return statistics(x, set(REDUCTIONS) - {"median", "last"}, ddof)
+
+
+def magnitude(x, weights=None):
+    means = {"rms": x**2, "mean": x, "zeros": x == 0}
+    means = {name: np.average(each, axis=0, weights=weights) for name, each in means.items()}
+    return means | {"rms": np.sqrt(means["rms"]), "max_abs": abs(x).max(axis=0)}
 
 
 def ema(coeff):
@@ -113,6 +120,7 @@ CASES = {
     "last": Case(jm.Last(), of_valid(lambda x: x[-1])),
     "counter": Case(jm.Counter(), of_valid(lambda x: sum(x.tolist())), integers(-(2**30), 2**31)),
     "summary": Case(jm.Summary(), of_valid(summary), weighs=True),
+    "magnitude": Case(Magnitude(), of_valid(magnitude), weighs=True),
     "ema": Case(jm.Ema(0.2), ema(0.2), weighs=True),
     "window": Case(
         jm.Window(10, reduce=REDUCTIONS, ddof=1),

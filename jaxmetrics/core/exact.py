@@ -74,6 +74,13 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return dividend / xp.where(denominator == 0, np.nan, divisor)
 
 
+def power_of_two_below(sizes: jax.Array) -> jax.Array:
+    """Rounds sizes down to a power of two, within the range in which its inverse is a float too."""
+    limits = np.finfo(sizes.dtype)
+    bits = jnp.clip(sizes, limits.tiny, 1 / limits.tiny).view(f"i{sizes.dtype.itemsize}")
+    return (bits >> limits.nmant << limits.nmant).view(sizes.dtype)
+
+
 def _on_rounded(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *others: Any) -> Any:
         numbers = [x.rounded() if isinstance(x, _TwoWords) else x for x in (self, *others)]
@@ -234,6 +241,10 @@ class Total(_TwoWords):
         finite = xp.isfinite(high)
         overflow = xp.where(xp.isnan(plain), np.inf, plain)
         return Total(xp.where(finite, high, overflow), xp.where(finite, low, 0))
+
+    def times(self, power_of_two: Array) -> "Total":
+        """The product with a power of two, which keeps all digits."""
+        return Total(self.high * power_of_two, self.low * power_of_two)
 
     def decayed(self, keep: Array, lose: Array) -> "Total":
         """The total times `keep`, where `lose` is `1 - keep` computed without rounding.
