@@ -1,8 +1,10 @@
 """The TensorBoard writer, which needs the `tensorboard` package but not TensorFlow."""
 
+import collections
 import io
 import json
 import os
+import re
 import warnings
 import weakref
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics._extras import require
+from jaxmetrics.results.layers import Layered, layered
 from jaxmetrics.results.record import Record, run_id
 from jaxmetrics.runs.configs import dashboard_config
 from jaxmetrics.runs.folders import digest, run_name
@@ -25,7 +28,8 @@ class TensorBoard(FolderWriter):
     """Writes event files with curves, histograms, images, videos, texts and hparams.
 
     View them with `tensorboard --logdir <folder>`. Numbers are rounded to float32, and `Jsonl` may
-    share the folder to keep them exactly. Needs the `tensorboard` extra.
+    share the folder to keep them exactly. Each layer of a model has a curve of its own, and the
+    Custom Scalars tab has one chart of them all. Needs the `tensorboard` extra.
 
     Args:
         folder: Where the files go, as a path or an fsspec URL. Each run gets a subfolder.
@@ -54,6 +58,7 @@ class TensorBoard(FolderWriter):
         super().__init__(folder, resume_step=resume_step, upload_seconds=upload_seconds)
         self._fps = checked_fps(fps)
         self._last_steps = weakref.WeakKeyDictionary[LogFile, dict[str, int]]()
+        self._layer_charts = weakref.WeakKeyDictionary[LogFile, dict[str, str]]()
         self._has_warned = False
 
     def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
@@ -74,6 +79,9 @@ class TensorBoard(FolderWriter):
         step, charts, values = int(record.step), list(charts_of(record)), event.summary.value
         for tag, chart in charts:
             values.add(tag=tag, **self._fields(chart))
+        if any(tag not in last_steps for tag, _ in charts):
+            curves = (tag for tag, chart in charts if isinstance(chart, int | float))
+            data += self._new_layout(log, record, layered(curves))
         if charts:
             data += events.encode(event, record.origin_step)
         log.append(data)
@@ -87,6 +95,17 @@ class TensorBoard(FolderWriter):
                     "unless it is started with --load_fast=false.",
                     stacklevel=1,
                 )
+
+    def _new_layout(self, log: LogFile, record: Record, quantities: list[Layered]) -> bytes:
+        """The layout of Custom Scalars, if it gains a chart. TensorBoard reads only the newest."""
+        known = self._layer_charts.setdefault(log, {})
+        if all(quantity.name in known for quantity in quantities):
+            return b""
+        known |= {quantity.name: _expression(quantity) for quantity in quantities}
+        step = record.step if record.origin_step is None else record.origin_step
+        event = self._event(step=int(step), wall_time=record.time)
+        event.summary.value.add(tag="custom_scalars__config__", **_layout(known))
+        return events.encode(event)
 
     def _fields(self, chart: Chart) -> dict[str, Any]:
         if isinstance(chart, Picture):
@@ -111,6 +130,28 @@ def _hparams(record: Record) -> Any:
     name = run_name(run_id(record.run, record.run_config))
     trial = f"{name} {digest(repr(sorted(values.items())))}".strip()
     return _require("tensorboard.plugins.hparams.summary_v2").hparams_pb(values, trial)
+
+
+def _expression(quantity: Layered) -> str:
+    """A regular expression for the tags of all layers, also those that have had no value yet."""
+    if quantity.keys[0] == f"{quantity.name}/{quantity.layers[0]}":
+        return re.escape(quantity.name) + "/[0-9]+$"
+    return "_?[0-9*]*".join(map(re.escape, re.split(r"_?\*", quantity.name))) + "$"
+
+
+def _layout(expressions: dict[str, str]) -> dict[str, Any]:
+    """A chart for each quantity. They are grouped by module, and only the first group is open."""
+    layout = _require("tensorboard.plugins.custom_scalar.layout_pb2").Layout()
+    modules = collections.defaultdict(list)
+    for name, expression in expressions.items():
+        chart = {"title": name, "multiline": {"tag": [expression]}}
+        modules[name.rpartition("/")[0] or name].append(chart)
+    for module in sorted(modules, key=lambda module: module.count("/")):
+        layout.category.add(title=module, chart=modules[module], closed=bool(layout.category))
+    return {
+        "tensor": {"dtype": "DT_STRING", "string_val": [layout.SerializeToString()]},
+        "metadata": {"plugin_data": {"plugin_name": "custom_scalars"}},
+    }
 
 
 def _image(shape: tuple[int, ...], data: bytes) -> dict[str, Any]:

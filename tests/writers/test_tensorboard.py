@@ -1,4 +1,11 @@
 import io
+import json
+import re
+import subprocess
+import sys
+import time
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -8,6 +15,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util import tensor_util
 
+import jaxmetrics as jm
 from jaxmetrics.results.record import Record
 from jaxmetrics.writers import TensorBoard
 from tests.writers.samples import INF, NAMES, NAN, VIDEO, every_kind, frames_of, write_all
@@ -114,3 +122,53 @@ def test_key_that_goes_back_in_steps_is_kept_and_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="'a' goes back from step 40 to 20.*load_fast=false"):
         write_all(TensorBoard(tmp_path), [Record(step, {"a": 1}) for step in steps])
     assert tensorboard_curves(tmp_path) == {"a": [(step, 1) for step in steps]}
+
+
+LAYERS = {
+    "hidden": np.where(np.arange(12) == 11, NAN, np.arange(12.0)),
+    **{f"h/{layer}/a.b/rms": layer for layer in (10, 20, 30)},
+    **{f"{name}/rms": 1 for name in ("linear", "linear_1", "linear_2")},
+    "h/10/a+b/rms": 0,
+    "hidden_size": 8,
+}
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("load_fast", ["true", "false"])
+def test_custom_scalars_has_a_chart_of_each_layered_quantity(tmp_path, load_fast):
+    later = {"hidden": np.ones(12), "eval/f1": np.ones(3)}
+    write_all(TensorBoard(tmp_path), [Record(1, LAYERS), Record(2, later), Record(3, later)])
+    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={tmp_path}"]
+    command += ["--host=127.0.0.1", "--port=0", f"--load_fast={load_fast}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(re.search(r"http://\S+", x)[0] for x in server.stderr if "CTRL+C" in x)
+
+            def get(route, **query):
+                url = f"{address}data/plugin/custom_scalars/{route}?{urlencode(query)}"
+                with build_opener(ProxyHandler({})).open(url) as response:
+                    return json.load(response)
+
+            deadline = time.monotonic() + 60
+            while "eval/f1" not in str(layout := get("layout")) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            charts = {
+                chart["title"]: set(get("scalars", run=".", tag=tag)["tag_to_events"])
+                for category in layout["category"]
+                for chart in category["chart"]
+                for tag in chart["multiline"]["tag"]
+            }
+        finally:
+            server.terminate()
+    assert charts == {
+        "hidden": {f"hidden/{layer}" for layer in range(12)},
+        "h/*/a.b/rms": {"h/10/a.b/rms", "h/20/a.b/rms", "h/30/a.b/rms"},
+        "linear_*/rms": {"linear/rms", "linear_1/rms", "linear_2/rms"},
+        "eval/f1": {"eval/f1/0", "eval/f1/1", "eval/f1/2"},
+    }
+
+
+def test_the_layout_is_written_once_and_is_no_curve(tmp_path):
+    write_all(TensorBoard(tmp_path), [Record(step, LAYERS) for step in range(3)])
+    assert len(tensorboard_events(tmp_path).Tensors("custom_scalars__config__")) == 1
+    assert set(jm.read_run(tmp_path)) == set(tensorboard_curves(tmp_path))
