@@ -14,7 +14,7 @@ from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, Key, as_ke
 from jaxmetrics.results.record import Record, RunId, run_id
 from jaxmetrics.results.text import place, printable
 from jaxmetrics.runs.folders import run_name
-from jaxmetrics.writers.render.crowds import with_classes_pooled
+from jaxmetrics.writers.render.charts import with_classes_pooled
 from jaxmetrics.writers.render.text import describe
 
 if TYPE_CHECKING:
