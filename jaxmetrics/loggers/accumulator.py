@@ -5,7 +5,10 @@ quick. So that list must never be replaced: a fold removes the items that it has
 any that another thread has appended since.
 """
 
+import dataclasses
+import math
 import threading
+import time
 from typing import Any, NamedTuple
 
 from jaxmetrics.core import keys
@@ -16,8 +19,8 @@ from jaxmetrics.loggers import reducers, windows
 from jaxmetrics.loggers.blocks import Blocks
 from jaxmetrics.loggers.device import Places, States
 from jaxmetrics.loggers.formulas import Functions
-from jaxmetrics.loggers.metrics import DeviceState, Formula, Items, Percentiles, canonical
-from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.loggers.metrics import DeviceState, Formula, Items, Percentiles, Throughput, canonical
+from jaxmetrics.loggers.reducers import Part, Reducer, Skipped
 from jaxmetrics.loggers.values import MOST_ELEMENTS, size_of
 from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats.ema import Ema
@@ -59,7 +62,7 @@ class Increment(NamedTuple):
     """Values that a parent has not seen yet, and how many more were not finite."""
 
     part: Part = None
-    skipped: Any = 0
+    skipped: Skipped = 0
 
     def then(self, later: "Increment", reducer: Reducer) -> "Increment":
         return Increment(reducer.then(self.part, later.part), self.skipped + later.skipped)
@@ -68,7 +71,7 @@ class Increment(NamedTuple):
 NOTHING = Increment()
 
 
-def any_skipped(count: Any) -> bool:
+def any_skipped(count: Skipped) -> bool:
     return bool(count if isinstance(count, int) else count.any())
 
 
@@ -96,7 +99,7 @@ class Accumulator:
         self.buffer: list[Any] = []
         self.limit = _MOST_BUFFERED
         self.held: Part = None
-        self.skipped: Any = 0
+        self.skipped: Skipped = 0
         self.unsent: Increment | None = None
         self.gained: float = 0
         self.is_updated = False
@@ -115,9 +118,9 @@ class Accumulator:
     def make_room(self) -> None:
         """Folds the buffer, except its newest arrays, which a device may still be computing."""
         with self._lock:
-            elements, count = self._elements, len(self.buffer)
-            self.fold(count // 2 if elements else count)
-            self._elements = elements and sum(map(size_of, self.buffer))
+            has_arrays = self._elements > 0
+            self.fold(len(self.buffer) // 2 if has_arrays else None)
+            self._elements = sum(map(size_of, self.buffer)) if has_arrays else 0
 
     def fold(self, count: int | None = None) -> None:
         """Folds the oldest buffered ticks, by default all."""
@@ -133,7 +136,7 @@ class Accumulator:
             raise
         self.absorb(*folded)
 
-    def absorb(self, part: Part, skipped: Any) -> None:
+    def absorb(self, part: Part, skipped: Skipped) -> None:
         """Takes in values that came after all that it holds."""
         reducer, earlier, unsent = self.reducer, self.held, self.unsent
         self.held = reducer.then(earlier, part)
@@ -146,7 +149,7 @@ class Accumulator:
             if new is not None or any_skipped(skipped):
                 self.unsent = Increment(new, unsent.skipped + skipped)
         if self.is_total and part is not None:
-            self.gained += reducer.value(part)
+            self.gained += reducer.compute(part)
         # A fold copies all kept values, so folds grow rarer as those grow.
         self.limit = max(_MOST_BUFFERED, reducer.length(self.held))
 
@@ -162,5 +165,68 @@ class Accumulator:
         if not self.lifetime:
             self.held, self.is_updated = None, False
 
-    def _folded(self, ticks: list[Any]) -> tuple[Part, Any]:
+    def _folded(self, ticks: list[Any]) -> tuple[Part, Skipped]:
         return self.reducer.fold(ticks, self.held)
+
+
+class RateAccumulator(Accumulator):
+    """A sum with a clock, which began at `born` and whose interval began at `start`.
+
+    Clocks are never stored: a restored logger measures only what it does next.
+    """
+
+    def __init__(
+        self, key: str, metric: Metric, lock: threading.RLock, born: float, start: float
+    ) -> None:
+        super().__init__(key, metric, lock)
+        self._born, self._start = born, start
+        self._earlier: float = 0
+        self._last: float | None = None
+        if isinstance(metric, Throughput):
+            self.names.append(f"{key}_throughput")
+
+    def rate(self, end: float | None = None) -> float:
+        """This interval's rate. An unfinished interval with no values yet gives the last one's."""
+        if end is None and not self.gained and self._last is not None:
+            return self._last
+        return _per_second(self.gained, self._start, end)
+
+    def report(self, into: Flat, end: float | None = None) -> None:
+        super().report(into)
+        overall, name = _per_second(self._earlier + self.gained, self._born, end), self.names[-1]
+        if not isinstance(self.metric, Throughput):  # the rate takes the place of the sum
+            into[name] = overall if self.lifetime else self.rate(time.perf_counter())
+        elif self.metric.span == "interval":
+            into[name] = self.rate(end)
+        else:
+            into[f"{name}/throughput_since_last_reduce"] = self.rate(end)
+            into[f"{name}/throughput_since_last_restore"] = overall
+
+    def clear(self, now: float) -> None:
+        self._last, self._start = self.rate(now), now
+        self._earlier += self.gained
+        super().clear(now)
+
+
+def _per_second(amount: float, start: float, end: float | None) -> float:
+    seconds = (time.perf_counter() if end is None else end) - start
+    return amount / seconds if seconds > 0 else math.nan
+
+
+@dataclasses.dataclass
+class Stopwatch:
+    """The seconds of `log_time` blocks, on their way into a ratio with the units of a sum."""
+
+    units_key: str
+    seconds: float = 0.0  # not yet in the ratio
+    units: float = 0  # of this interval's, those already in the ratio
+
+    def settle(self, ratio: Accumulator, counted: Accumulator | None) -> None:
+        """Adds the new units and seconds to the ratio. Units logged outside the block count too."""
+        if counted is None or not counted.is_total:
+            return
+        counted.fold()
+        if self.seconds or counted.gained != self.units:
+            ratio.append((counted.gained - self.units, self.seconds))
+            ratio.fold()
+            self.seconds, self.units = 0, counted.gained

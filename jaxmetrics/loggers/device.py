@@ -5,7 +5,6 @@ such a key is its row of a group's arrays, in NumPy. Parts are joined by the met
 """
 
 import base64
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -16,8 +15,8 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import unsharded, vmap_over
-from jaxmetrics.core.exact import Count, select
-from jaxmetrics.core.metric import Metric, State
+from jaxmetrics.core.exact import Count
+from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric, Wrapper
 from jaxmetrics.engine import kernels
 from jaxmetrics.engine.first_nonfinite import CALLS, PLACE, PlaceReadings
@@ -29,14 +28,14 @@ from jaxmetrics.engine.readings import Readings
 from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.host.results import fetch
 from jaxmetrics.loggers.metrics import DeviceState
-from jaxmetrics.loggers.reducers import Part, Reducer
+from jaxmetrics.loggers.reducers import Part, Reducer, Skipped
 from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats.by import By
 from jaxmetrics.stats.ema import Average, Ema
 from jaxmetrics.stats.last import _Newest
 from jaxmetrics.stats.ring import Ring
 
-_CLOCKS = {_Newest: "age", Ring: "ticks"}
+_ORDERED = (Average, _Newest, Ring)
 
 
 class Taken(NamedTuple):
@@ -45,7 +44,7 @@ class Taken(NamedTuple):
     group: Group
     nonfinite: Count
 
-    def rows(self) -> Iterator[tuple[str, Part, Any]]:
+    def rows(self) -> Iterator[tuple[str, Arrays, Skipped]]:
         """Waits for the device, and yields each key's part and non-finite count."""
         arrays, counts = fetch(self.group.arrays), fetch(self.nonfinite).exact()
         for key, row in self.group.layout.rows.items():
@@ -72,8 +71,15 @@ def take(metrics: Metrics) -> list[Taken]:
 
 def device_states(metrics: Metrics) -> dict[str, Metric]:
     """The metric of each key that `take` copies. The count of `locate`'s calls is no result."""
-    entries = entries_of(metrics).items()
-    return {key: device_state(entry.recipe) for key, entry in entries if key != CALLS}
+    recipes = {key: entry.recipe for key, entry in entries_of(metrics).items() if key != CALLS}
+    for key, recipe in recipes.items():
+        if not _can_join(recipe):
+            raise TypeError(
+                f"Key {key!r} is a {recipe.metric!r}, which holds a Last, a Window or an Ema, but "
+                "does not say how to join two calls of log_metrics. Subclass InputMetric, and "
+                "pass then(earlier, later) on to the inner metrics as you do merge."
+            )
+    return {key: device_state(recipe) for key, recipe in recipes.items()}
 
 
 def device_state(recipe: Recipe) -> DeviceState:
@@ -84,7 +90,7 @@ def device_state(recipe: Recipe) -> DeviceState:
 class States(Reducer):
     """The reducer of a `DeviceState`."""
 
-    def __init__(self, key: str, metric: Any) -> None:
+    def __init__(self, key: str, metric: DeviceState) -> None:
         super().__init__(key, metric)
         self.recipe = Recipe(metric.metric, metric.replicated, np.dtype(metric.dtype))
         self.layout = Layout(self.recipe, (Entry(key, metric.metric, (key,)),))
@@ -101,17 +107,17 @@ class States(Reducer):
         with np.errstate(all="ignore"):
             Readings(fetch(kernels.read(self.recipe, arrays)), self.layout).on_host(into)
 
-    def encode(self, part: Part) -> Any:
+    def encode(self, part: Arrays) -> dict[str, str]:
         return {name: base64.b64encode(array.tobytes()).decode() for name, array in part.items()}
 
-    def decode(self, stored: Any) -> Part:
+    def decode(self, stored: dict[str, str]) -> Arrays:
         return {
             name: np.frombuffer(base64.b64decode(stored[name]), like.dtype).reshape(like.shape)
             for name, like in kernels.empty(self.recipe, 1).items()
         }
 
     def _then(self, earlier: Part, later: Part) -> Part:
-        return fetch(kernels.then(_joining(self.recipe), earlier, later))
+        return fetch(kernels.then(self.recipe, earlier, later))
 
     def _pool(self, parts: list[Part]) -> Part:
         return fetch(functools.reduce(functools.partial(kernels.merge, self.recipe), parts))
@@ -134,34 +140,13 @@ class Places(States):
             into.update(found | {key: self.key.removesuffix(PLACE) + found[key]})
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Aging(Wrapper):
-    """Joins the intervals of a metric that does not say how, but may hold an ordered state.
-
-    `merge` is for states that ran side by side, so the earlier one is first made older.
-    """
-
-    metric: Metric
-
-    def then(self, earlier: State, later: State) -> State:
-        def aged(old: Any, new: Any) -> Any:
-            if isinstance(old, Average):
-                return select(new.started, jax.tree.map(jax.numpy.zeros_like, old), old)
-            if clock := _CLOCKS.get(type(old)):
-                return old._replace(**{clock: getattr(old, clock) + getattr(new, clock)})
-            return old
-
-        ordered = (Average, *_CLOCKS)
-        earlier = jax.tree.map(aged, earlier, later, is_leaf=lambda x: isinstance(x, ordered))
-        return self.merge(earlier, later)
-
-
 @functools.lru_cache(maxsize=1024)
-def _joining(recipe: Recipe) -> Recipe:
-    """A recipe whose `then` joins two intervals of this one: itself, if its metric says how."""
+def _can_join(recipe: Recipe) -> bool:
+    """Whether `then` is right for two intervals. Its default, `merge`, knows of no order."""
     metric: Any = recipe.protocol
     while type(metric).then in (Wrapper.then, By.then):
         metric = metric.inner
-    if type(metric).then is not InputMetric.then:
-        return recipe
-    return dataclasses.replace(recipe, metric=_Aging(recipe.metric))
+    if recipe.metric.lifetime or type(metric).then is not InputMetric.then:
+        return True
+    nodes = jax.tree.leaves(jax.eval_shape(metric.init), lambda node: isinstance(node, _ORDERED))
+    return not any(isinstance(node, _ORDERED) for node in nodes)

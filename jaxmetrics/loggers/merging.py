@@ -7,21 +7,30 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.loggers.accumulator import NOTHING, Accumulator, Increment
+from jaxmetrics.loggers.accumulator import NOTHING, Accumulator, Increment, RateAccumulator, Stopwatch
 from jaxmetrics.loggers.device import Taken
 from jaxmetrics.loggers.exports import Export, Ledger, Share, random_name
 from jaxmetrics.loggers.metrics import DeviceState, Throughput, canonical
-from jaxmetrics.loggers.options import described
-from jaxmetrics.loggers.rates import RateAccumulator, Stopwatch
 from jaxmetrics.loggers.reducers import Part
 from jaxmetrics.loggers.results import Results
 from jaxmetrics.loggers.store import Store
 from jaxmetrics.results.kinds import Flat
+from jaxmetrics.stats.ema import Ema
 
 _MOST_DEVICE_STATES = 8
+
+
+class _Snapshot(NamedTuple):
+    """A key's whole part, as one logger had it in its result number `serial`."""
+
+    sender: str
+    source: str
+    serial: int
+    part: Part
 
 
 class MergingStore(Store):
@@ -30,7 +39,7 @@ class MergingStore(Store):
         self.ledger = Ledger()
         self.stopwatches: dict[str, Stopwatch] = {}
         self._device_states: collections.deque[tuple[str, list[Taken]]] = collections.deque()
-        self._holders: dict[str, set[str]] = {}  # by key, the loggers whose snapshots it has
+        self._snapshots: dict[str, list[_Snapshot]] = {}  # by key, those that it is pooled from
         self._name, self._serial = random_name(), 0
 
     @property
@@ -55,7 +64,7 @@ class MergingStore(Store):
     def delete(self, doomed: Iterable[str]) -> None:
         self._take_in_device_states(keep=0)
         for key in doomed:
-            self._holders.pop(key, None)
+            self._snapshots.pop(key, None)
             self.stopwatches.pop(key, None)
             self.ledger.forget(key)
             for each in self.stopwatches.values():
@@ -66,6 +75,7 @@ class MergingStore(Store):
     def replace(self, each: Accumulator, captured: object) -> None:
         """Makes one value a key's only one."""
         each.fold()
+        self._snapshots.pop(each.key, None)
         part, skipped = each.reducer.fold([captured], None)
         if each.is_total and each.lifetime:
             each.held, part = part, None
@@ -99,8 +109,8 @@ class MergingStore(Store):
             metrics[each.key] = each.metric
             if each.reducer.is_snapshot:
                 snapshots[each.key] = each.held
-                if self._holders and not (each.lifetime and isinstance(each.metric, DeviceState)):
-                    self._holders.pop(each.key, None)  # each interval may average other workers
+                if self._snapshots and not _adds_up(each.metric):
+                    self._snapshots.pop(each.key, None)  # each interval may average other workers
         for stopwatch in self.stopwatches.values():
             stopwatch.seconds = stopwatch.units = 0
         self.clear(end)
@@ -110,29 +120,49 @@ class MergingStore(Store):
     def merge(self, shares: Sequence[Share], beside: Mapping[str, Accumulator]) -> None:
         """Takes in the shares and adds the keys `beside` them, or does neither."""
         targets = dict(beside)
-        snapshots: dict[str, dict[tuple[str, str], Part]] = collections.defaultdict(dict)
+        arrived = collections.defaultdict(list)
         for export, routes in shares:
             for source, key in routes.items():
                 if key not in targets:
                     targets[key] = self.accumulator_for(key, export.metrics[source])
                 _check_same(key, targets[key].metric, export.metrics[source])
                 if source in export.snapshots:
-                    snapshots[key][export.sender, source] = None  # this fixes their order
-        for export, routes in sorted(shares, key=lambda each: each.export.serial):
-            for source in routes.keys() & export.snapshots.keys():
-                snapshots[routes[source]][export.sender, source] = export.snapshots[source]
+                    part = export.snapshots[source]
+                    arrived[key].append(_Snapshot(export.sender, source, export.serial, part))
         self.settle(self.accumulators.values())
+        self._refuse_replaced_workers(arrived)
+        snapshots = {key: self._newest(key, new) for key, new in arrived.items()}
         deltas, names = self.ledger.unseen(shares, targets)
         pooled = {}
         for key, each in targets.items():
-            new = [delta[key] for delta in deltas if key in delta]
-            parts = [*snapshots[key].values()] if key in snapshots else [one.part for one in new]
-            pooled[key] = each.reducer.pool(parts), sum(one.skipped for one in new)
+            increments = [delta[key] for delta in deltas if key in delta]
+            parts = [one.part for one in snapshots.get(key, increments)]
+            pooled[key] = Increment(each.reducer.pool(parts), sum(x.skipped for x in increments))
         self.add(targets)
         self.ledger.remember(names)
-        for key, (part, skipped) in pooled.items():
-            targets[key].absorb(part, skipped)
-        self._note_holders({key: {sender for sender, _ in each} for key, each in snapshots.items()})
+        self._snapshots |= snapshots
+        for key, increment in pooled.items():
+            targets[key].absorb(*increment)
+
+    def _newest(self, key: str, new: list[_Snapshot]) -> list[_Snapshot]:
+        """Each logger's newest snapshot of a key, so that one which is absent now still counts."""
+        newest: dict[tuple[str, str], _Snapshot] = {}
+        for each in (*self._snapshots.get(key, ()), *new):
+            if each.serial >= newest.get((each.sender, each.source), each).serial:
+                newest[each.sender, each.source] = each
+        return list(newest.values())
+
+    def _refuse_replaced_workers(self, arrived: Mapping[str, list[_Snapshot]]) -> None:
+        """A new worker may have restored the total of one that is absent, or may add to it."""
+        for key in arrived.keys() & self._snapshots.keys():
+            known = {each.sender for each in self._snapshots[key]} - {self.sender}
+            present = {each.sender for each in arrived[key]}
+            if known - present and present - known and _adds_up(self.accumulators[key].metric):
+                raise ValueError(
+                    f"The lifetime key {key!r} has a new worker and lacks an earlier one. If the "
+                    "new one is a restart that carries the other's values, delete the key before "
+                    "this merge. If both count, pass the earlier one's latest result again."
+                )
 
     def _take_in_device_states(self, keep: int) -> None:
         while len(self._device_states) > keep:
@@ -142,25 +172,14 @@ class MergingStore(Store):
             except KeyboardInterrupt:
                 self._device_states.appendleft((prefix, taken))
                 raise
-            holders = {}
-            for key, part, skipped in rows:
-                each = self.accumulators[keys.join(prefix, key)]
-                each.absorb(part, skipped)
-                if each.lifetime:
-                    holders[each.key] = {self.sender}
-            self._note_holders(holders)
-
-    def _note_holders(self, holders: dict[str, set[str]]) -> None:
-        shrunk = [key for key, each in holders.items() if self._holders.get(key, each) - each]
-        self._holders |= holders
-        if shrunk:
-            warnings.warn(
-                f"The keys {shrunk[:8]} no longer include a logger that they did before, since "
-                "each merge replaces EMAs and lifetime device keys. Unless that logger was "
-                "restarted, pass every worker's latest result in one call (a repeated result "
-                "counts once), or give each logger a key of its own.",
-                stacklevel=4,
-            )
+            for name, part, skipped in rows:
+                key = keys.join(prefix, name)
+                reducer = self.accumulators[key].reducer
+                if reducer.is_snapshot:
+                    own = _Snapshot(self.sender, key, self._serial, part)
+                    self._snapshots[key] = self._newest(key, [own])
+                    part = reducer.pool([each.part for each in self._snapshots[key]])
+                self.accumulators[key].absorb(part, skipped)
 
     def _cannot_derive(self, names: list[str], results: Flat) -> None:
         results.update(dict.fromkeys(names, math.nan))
@@ -173,9 +192,14 @@ class MergingStore(Store):
             )
 
 
+def _adds_up(metric: Metric) -> bool:
+    """Whether a key's snapshots are the workers' shares of one total, and not their averages."""
+    return isinstance(metric, DeviceState) and not isinstance(metric.metric, Ema)
+
+
 def _check_same(key: str, old: Metric, new: Metric) -> None:
     if old is not new and canonical(old) != canonical(new):
         raise ValueError(
-            f"Key {key!r} is {described(old)} in one place and {described(new)} in another, which "
+            f"Key {key!r} is {old!r} in one place and {new!r} in another, which "
             "cannot be merged. Use the same settings everywhere, or another key."
         )

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import threading
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -17,13 +16,11 @@ from jaxmetrics.host.processes import readable
 from jaxmetrics.host.results import require_concrete
 from jaxmetrics.loggers import device
 from jaxmetrics.loggers import state as stored
-from jaxmetrics.loggers.accumulator import Accumulator
+from jaxmetrics.loggers.accumulator import Accumulator, RateAccumulator, Stopwatch
 from jaxmetrics.loggers.exports import Share
 from jaxmetrics.loggers.formulas import Function, formula_for
 from jaxmetrics.loggers.merging import MergingStore
-from jaxmetrics.loggers.metrics import DeviceState, Formula, Throughput, canonical
-from jaxmetrics.loggers.options import Options, described, metric_for, parse
-from jaxmetrics.loggers.rates import RateAccumulator, Stopwatch
+from jaxmetrics.loggers.metrics import Options, Throughput, canonical, metric_for, parse
 from jaxmetrics.loggers.results import Results, shares_of, taken_apart
 from jaxmetrics.results.kinds import values_of
 from jaxmetrics.stats.ratio import Ratio
@@ -88,7 +85,7 @@ class MetricsLogger:
     ) -> None:
         """Logs a number, an array of observations, or an item. It does not wait for a device.
 
-        The first call fixes a key's options; later ones may leave them out.
+        The first call fixes a key's options. Later ones may leave them out, but not change them.
 
         Args:
             key: `"a/b"` or `("a", "b")`.
@@ -172,10 +169,11 @@ class MetricsLogger:
             units = keys.as_key(key_for_unit_count)
             rate_key = keys.as_key(key_for_throughput or f"{name}_throughput_per_s")
             rate = {rate_key: metric_for("ratio", clear=True)}
-            if (counted := self._store.accumulators.get(units)) and not counted.is_total:
+            counted = self._store.accumulators.get(units)
+            if counted and not counted.is_total:
                 raise ValueError(
                     f"key_for_unit_count needs a sum with no window, but {units!r} is "
-                    f"{described(counted.metric)}. Count the units under a key with reduce='sum'."
+                    f"{counted.metric!r}. Count the units under a key with reduce='sum'."
                 )
         elif key_for_throughput is not None:
             raise ValueError(f"Key {name!r} got key_for_throughput. Pass key_for_unit_count too.")
@@ -190,9 +188,8 @@ class MetricsLogger:
             if rate:
                 with self._lock:
                     self._store.declare(rate)
-                    self._store.stopwatches.setdefault(
-                        rate_key, Stopwatch(units)
-                    ).seconds += seconds
+                    stopwatch = self._store.stopwatches.setdefault(rate_key, Stopwatch(units))
+                    stopwatch.seconds += seconds
 
     def log_metrics(
         self, metrics: Metrics, *, key: Key | None = None, axes: Sequence[str] = ()
@@ -240,8 +237,8 @@ class MetricsLogger:
     ) -> None:
         """Takes in what workers' `reduce()` returned, or branches of it. Each value counts once.
 
-        EMAs, and lifetime keys from `log_metrics`, are replaced by the merge of these workers'. So
-        pass all workers in one call. For an idle one, pass its latest result again.
+        An EMA becomes the average of the workers that were merged since the last `reduce()`. A
+        lifetime key from `log_metrics` becomes the merge of every worker's newest.
 
         >>> root, workers = jm.MetricsLogger(), [jm.MetricsLogger(), jm.MetricsLogger()]
         >>> for worker, values in zip(workers, ([1, 1, 1], [9])):
@@ -278,11 +275,10 @@ class MetricsLogger:
         """
         name = _prefix(key)
         with self._lock:
-            self._store.settle(near := self._store.near(name))
-            flat, accumulator = (
-                values_of(self._store.read(near)),
-                self._store.accumulators.get(name),
-            )
+            near = self._store.near(name)
+            self._store.settle(near)
+            flat = values_of(self._store.read(near))
+            accumulator = self._store.accumulators.get(name)
             if throughput and isinstance(accumulator, RateAccumulator):
                 return accumulator.rate()
         found: Any = keys.nest(flat)
@@ -368,7 +364,7 @@ class MetricsLogger:
             targets[name].append(each)
 
     def _accumulator(self, name: str, options: Options) -> Accumulator:
-        """The key's accumulator, or else a new one. Warns if the options differ from its own."""
+        """The key's accumulator, or else a new one. Raises if the options differ from its own."""
         found = self._store.accumulators.get(name)
         if found is None:
             return self._store.accumulator_for(name, parse(name, options))
@@ -382,12 +378,10 @@ class MetricsLogger:
         if options.get("clear_on_reduce") is None and options.get("reduce") != "lifetime_sum":
             asked = with_settings(asked, lifetime=metric.lifetime)
         gains_throughput = isinstance(asked, Throughput) and not isinstance(metric, Throughput)
-        differs = gains_throughput or canonical(asked) != canonical(metric)
-        if differs and not isinstance(metric, DeviceState | Formula):
-            warnings.warn(
-                f"Key {name!r} stays {described(metric)}, as its first call said, and does not "
-                f"become {described(asked)}. Use another key, or delete this one first.",
-                stacklevel=4,
+        if gains_throughput or canonical(asked) != canonical(metric):
+            raise ValueError(
+                f"Key {name!r} is {metric!r} since its first call, but these options ask for "
+                f"{asked!r}. Leave them out, use another key, or delete this one first."
             )
         found.spelling = spelling
         return found

@@ -1,4 +1,7 @@
-"""Runs the catalogue's metrics on NumPy float64, over parts that are plain data.
+"""Runs the catalogue's simple metrics on NumPy float64.
+
+A metric's own `measure`, `merge` and `compute` do the arithmetic. The reducers add what a host can
+afford and a device cannot: integers of any size, and means that give a constant back unrounded.
 
 A part sums up some values, and None stands for no values. Parts are never changed in place, so
 loggers, results and states can share them.
@@ -7,30 +10,33 @@ loggers, results and states can share them.
 import abc
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Total
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.loggers.values import (
+    Captured,
     Deferred,
-    Finite,
+    HostBatch,
     as_float64,
+    batch_of,
     capture_numbers,
     extremes,
-    integer_total,
-    observe,
+    shape_of,
     skipped_earlier,
 )
 from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats import ema
 from jaxmetrics.stats.ratio import paired
+from jaxmetrics.stats.simple import Sum
 
-Part = Any
+Part = Any  # each reducer has its own type
+Skipped = int | np.ndarray  # a count of non-finite values, in the metric's shape
 
-_MEAN = Mean()
+_MEAN: Any = Mean()  # their annotations speak of JAX's arrays and batches
+_SUM: Any = Sum()
 
 
 class Reducer(abc.ABC):
@@ -47,10 +53,10 @@ class Reducer(abc.ABC):
         """Checks one tick, which has a value for each source, and returns what to buffer."""
         return capture_numbers(self.key, value, self.weighs)
 
-    def fold(self, buffered: list[Any], held: Part) -> tuple[Part, Any]:
+    def fold(self, buffered: list[Any], held: Part) -> tuple[Part, Skipped]:
         """The part for new ticks, and how many values were not finite."""
-        new = observe(buffered)
-        return (self.summed(new, held) if new.values.size else None), new.skipped
+        batch = batch_of(buffered)
+        return (self.measure(batch, held) if batch.values.size else None), batch.skipped
 
     def then(self, earlier: Part, later: Part) -> Part:
         """Joins parts that followed each other."""
@@ -61,74 +67,99 @@ class Reducer(abc.ABC):
     def pool(self, parts: list[Part]) -> Part:
         """Joins the parts of workers that ran side by side."""
         present = [part for part in parts if part is not None]
-        return self._pool(present) if present else None
+        return self._pool(present) if len(present) > 1 else next(iter(present), None)
 
     def report(self, part: Part, into: Flat) -> None:
         """Adds the key's results."""
-        into[self.key] = math.nan if part is None else self.value(part)
+        into[self.key] = math.nan if part is None else self.compute(part)
 
     def length(self, part: Part) -> int:
         """How many values a part keeps one by one."""
         return 0
 
-    def encode(self, part: Part, /) -> Any:
-        """The part as it is stored in a state."""
-        return list(part)
+    def measure(self, batch: HostBatch, held: Part) -> Part:
+        return self.metric.measure(batch)
 
-    def decode(self, stored: Any, /) -> Part:
-        return tuple(stored)
-
-    def value(self, part: Part) -> Any:
-        raise NotImplementedError
-
-    def summed(self, new: Finite, held: Part) -> Part:
-        raise NotImplementedError
+    def compute(self, part: Part) -> float:
+        return float(self.metric.compute(part))
 
     @abc.abstractmethod
-    def _then(self, earlier: Part, later: Part) -> Part: ...
+    def encode(self, part: Part, /) -> Any:
+        """The part as it is stored in a state."""
+
+    @abc.abstractmethod
+    def decode(self, stored: Any, /) -> Part: ...
+
+    def _then(self, earlier: Part, later: Part) -> Part:
+        return self.metric.merge(earlier, later)
 
     def _pool(self, parts: list[Part]) -> Part:
         return functools.reduce(self._then, parts)
 
 
-@np.errstate(all="ignore")  # an overflow reads as infinite
-def _total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    return float(np.add.reduce(values) if weights is None else values.dot(weights))
+class Extremes(Reducer):
+    """For `Min` and `Max`."""
+
+    def encode(self, part: float) -> list[float]:
+        return [float(part)]
+
+    def decode(self, stored: list[float]) -> float:
+        return float(*stored)
 
 
-def _words(sums: Quotient) -> tuple[float, float, float, float]:
-    return sums.total.high, sums.total.low, sums.weight.high, sums.weight.low
-
-
-def _quotient(part: Part) -> Quotient:
-    return Quotient(Total(part[0], part[1]), Total(part[2], part[3]))
+class Summed(NamedTuple):
+    integers: int
+    floats: Total | None = None  # until there has been one, the sum reads as an integer
 
 
 class Sums(Reducer):
-    """`(integers,)`, or `(integers, high, low)` once there has been a float."""
-
     weighs = True
 
-    def fold(self, buffered: list[Any], held: Part) -> tuple[Part, int]:
+    def fold(self, buffered: list[Captured], held: Part) -> tuple[Summed | None, Skipped]:
+        if type(buffered[0]) is int and set(map(type, buffered)) == {int}:
+            return Summed(sum(buffered)), 0  # type: ignore[arg-type]
         part, skipped = super().fold(buffered, held)
-        exact = None if part is None else integer_total(buffered)
-        return (part if exact is None else (exact,)), skipped
+        exact = None if part is None else _integer_total(buffered)
+        return (part if exact is None else Summed(exact)), skipped
 
-    def report(self, part: Part, into: Flat) -> None:
-        into[self.key] = 0 if part is None else self.value(part)
+    def report(self, part: Summed | None, into: Flat) -> None:
+        into[self.key] = 0 if part is None else self.compute(part)
 
-    def value(self, part: Part) -> float:
-        return part[0] if len(part) == 1 else part[0] + (part[1] + part[2])
+    def measure(self, batch: HostBatch, held: Part) -> Summed:
+        return Summed(0, _SUM.measure(batch))
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        return 0, _total(new.values, new.weights), 0.0
+    def compute(self, part: Summed) -> float:
+        return part.integers if part.floats is None else part.integers + part.floats.rounded()
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        floats = earlier[1:] or later[1:]
-        if earlier[1:] and later[1:]:
-            total = Total(*earlier[1:]) + Total(*later[1:])
-            floats = total.high, total.low
-        return earlier[0] + later[0], *floats
+    def encode(self, part: Summed) -> list[float]:
+        integers, floats = part
+        return [integers] if floats is None else [integers, floats.high, floats.low]
+
+    def decode(self, stored: list[Any]) -> Summed:
+        integers, *words = stored
+        return Summed(integers, Total(*words) if words else None)
+
+    def _then(self, earlier: Summed, later: Summed) -> Summed:
+        floats = earlier.floats or later.floats
+        if earlier.floats and later.floats:
+            floats = _SUM.merge(earlier.floats, later.floats)
+        return Summed(earlier.integers + later.integers, floats)
+
+
+def _integer_total(buffered: list[Captured]) -> int | None:
+    """The exact sum of the finite values, if they are all integers."""
+    total = 0
+    for each in buffered:
+        if isinstance(each, int):
+            total += each
+        elif not isinstance(each, Deferred):
+            if math.isfinite(each):
+                return None
+        elif each.array.dtype.kind in "biu" and not each.weights:
+            total += sum(each.elements()[0].tolist())
+        elif batch_of([each]).values.size:
+            return None
+    return total
 
 
 class Counts(Sums):
@@ -136,7 +167,7 @@ class Counts(Sums):
 
     weighs = False
 
-    def capture(self, value: Any, /) -> Any:
+    def capture(self, value: Any, /) -> Captured:
         captured = super().capture(value)
         if type(captured) is not int:
             numbers = captured.array if isinstance(captured, Deferred) else np.asarray(captured)
@@ -147,104 +178,101 @@ class Counts(Sums):
         return captured
 
 
-class Extremes(Reducer):
-    """`(state,)` of `Min` or `Max`."""
+def _words(sums: Quotient) -> list[float]:
+    return [sums.total.high, sums.total.low, sums.weight.high, sums.weight.low]
 
-    def value(self, part: Part) -> float:
-        return float(self.metric.compute(part[0]))
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        return (float(self.metric.measure(Batch(new.values, np.True_, None))),)
+def _quotient(words: list[float]) -> Quotient:
+    return Quotient(Total(*words[:2]), Total(*words[2:4]))
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        return (float(self.metric.merge(earlier[0], later[0])),)
+
+class Averaged(NamedTuple):
+    """A mean, and the range of its values. Keeping it in that range leaves a constant unrounded."""
+
+    sums: Quotient
+    lowest: float
+    highest: float
+    workers: int = 1  # for an EMA, how many averages were pooled in it
 
 
 class Means(Reducer):
-    """The four words of a quotient, then the lowest and the highest value.
-
-    Keeping the result between those two makes a constant read back without rounding.
-    """
-
     weighs = True
 
-    def value(self, part: Part) -> float:
-        total, weight, lowest, highest = part[0] + part[1], part[2] + part[3], part[4], part[5]
-        if not (weight and math.isfinite(total + weight)):
-            return float(_MEAN.compute(_quotient(part)))
-        mean = total / weight
-        return lowest if mean < lowest else highest if mean > highest else mean
+    def measure(self, batch: HostBatch, held: Part) -> Averaged:
+        return Averaged(_MEAN.measure(batch), *batch.bounds or extremes(batch.values))
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        values, _, _, weights, bounds = new
-        lowest, highest = bounds or extremes(values)
-        if weights is not None:
-            return _total(values, weights), 0.0, _total(weights), 0.0, lowest, highest
-        is_small = lowest > -1e280 and highest < 1e280  # `errstate` costs as much as the sum
-        total = float(np.add.reduce(values)) if is_small else _total(values)
-        return total, 0.0, float(len(values)), 0.0, lowest, highest
+    def compute(self, part: Averaged) -> float:
+        mean = _MEAN.compute(part.sums)
+        if part.lowest <= mean <= part.highest or not math.isfinite(mean):
+            return mean
+        return part.lowest if mean < part.lowest else part.highest
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        sums = _MEAN.merge(_quotient(earlier), _quotient(later))
-        return *_words(sums), min(earlier[4], later[4]), max(earlier[5], later[5])
+    def encode(self, part: Averaged) -> list[float]:
+        return [*_words(part.sums), part.lowest, part.highest]
+
+    def decode(self, stored: list[Any]) -> Averaged:
+        return Averaged(_quotient(stored), *stored[4:])
+
+    def _then(self, earlier: Averaged, later: Averaged) -> Averaged:
+        lowest, highest = min(earlier.lowest, later.lowest), max(earlier.highest, later.highest)
+        sums = _MEAN.merge(earlier.sums, later.sums)
+        return Averaged(sums, lowest, highest, earlier.workers + later.workers)
 
 
 class Emas(Means):
-    """The fields of a mean, then how many workers' averages were pooled in it."""
+    """An EMA is the mean of its ticks, weighted by their gains, joined to what it keeps."""
 
     is_snapshot = True
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        ticks = None if new.ticks is None else np.unique(new.ticks, return_inverse=True)[1]
-        count = new.values.size if ticks is None else int(ticks[-1]) + 1
-        gains, weight, keep, lose = _gains(self.metric.coeff, count, held is not None)
+    def measure(self, batch: HostBatch, held: Averaged | None) -> Averaged:
+        ticks = None if batch.ticks is None else np.unique(batch.ticks, return_inverse=True)[1]
+        count = batch.values.size if ticks is None else int(ticks[-1]) + 1
+        gains, keep, lose = _gains(self.metric.coeff, count, 0 if held is None else held.workers)
         if ticks is not None:  # an array is one tick, as on the device
             with np.errstate(all="ignore"):
-                gains = gains[ticks] * (1 if new.weights is None else new.weights)
-            weight = _total(gains)
-        total = _total(new.values, gains)
-        lowest, highest = new.bounds or extremes(new.values)
+                gains = gains[ticks] * (1 if batch.weights is None else batch.weights)
+        sums = _MEAN.measure(HostBatch(batch.values, 0, None, gains))
+        lowest, highest = batch.bounds or extremes(batch.values)
         if held is None:
-            return total, 0.0, weight, 0.0, lowest, highest, 1
-        workers = held[6]  # after a merge, a new value stands for a tick of every worker
-        total, weight = workers * total, workers * weight
-        sums = total + keep * (held[0] + held[1]), 0.0, weight + keep * (held[2] + held[3]), 0.0
-        if lose < 0.1 or not math.isfinite(sums[0] + sums[2]):  # else rounding fades as it comes
-            added = _quotient((total, 0.0, weight, 0.0))
-            sums = _words(ema.decayed(_quotient(held), keep, lose).plus(added))
-        return *sums, min(lowest, held[4]), max(highest, held[5]), workers
+            return Averaged(sums, lowest, highest)
+        sums = ema.decayed(held.sums, keep, lose).plus(sums)
+        return Averaged(sums, min(lowest, held.lowest), max(highest, held.highest), held.workers)
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        return *super()._then(earlier, later), earlier[6] + later[6]
+    def encode(self, part: Averaged) -> list[float]:
+        return [*super().encode(part), part.workers]
 
 
 @functools.lru_cache(maxsize=64)
 @np.errstate(all="ignore")  # the oldest weights underflow
-def _gains(coeff: float, ticks: int, started: bool) -> tuple[np.ndarray, float, float, float]:
-    gains, keep, lose = ema.gains(coeff, np.ones(ticks, bool), started, np.float64())
-    return gains, _total(gains), float(keep), float(lose)
+def _gains(coeff: float, ticks: int, workers: int) -> tuple[np.ndarray, float, float]:
+    """After a merge, a new value stands for a tick of every worker. With none, it is the first."""
+    gains, keep, lose = ema.gains(coeff, np.ones(ticks, bool), workers > 0, np.float64())
+    return gains * max(workers, 1), float(keep), float(lose)
 
 
 class Ratios(Reducer):
-    """The four words of a quotient. Values come in pairs, which are skipped as a whole."""
+    """Values come in pairs, which are skipped as a whole."""
 
-    def capture(self, *values: Any) -> Any:
+    def capture(self, *values: Any) -> tuple[Captured, ...]:
         return tuple(capture_numbers(self.key, side) for side in values)
 
-    def fold(self, buffered: list[Any], held: Part) -> tuple[Part, int]:
+    def fold(self, buffered: list[Any], held: Part) -> tuple[Quotient, int]:
         try:
             pairs, earlier = np.array(buffered, np.float64).T, 0
-        except (TypeError, OverflowError):
+        except (TypeError, OverflowError):  # not all are plain numbers
+            pairs = np.concatenate([_pairs(*tick) for tick in buffered], axis=1)
             earlier = sum(map(skipped_earlier, buffered))
-            with np.errstate(all="ignore"):
-                ticks = [paired([*map(as_float64, tick)]) for tick in buffered]
-            pairs = np.concatenate([np.reshape(tick, (2, -1)) for tick in ticks], axis=1)
         finite = np.isfinite(pairs).all(axis=0)
-        above, below = map(_total, pairs[:, finite])
-        return (above, 0.0, below, 0.0), earlier + int(np.count_nonzero(~finite))
+        sums = Quotient(*(_SUM.measure(HostBatch(side)) for side in pairs[:, finite]))
+        return sums, earlier + int(np.count_nonzero(~finite))
 
-    def value(self, part: Part) -> float:
-        return float(self.metric.compute(_quotient(part)))
+    encode, decode = staticmethod(_words), staticmethod(_quotient)
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        return _words(self.metric.merge(_quotient(earlier), _quotient(later)))
+
+@np.errstate(all="ignore")
+def _pairs(above: Captured, below: Captured) -> np.ndarray:
+    """One tick of a ratio as `[2, pairs]`. Sides of one shape share their masks."""
+    arrays = [side for side in (above, below) if isinstance(side, Deferred)]
+    masks = [mask for side in arrays for mask in side.masks]
+    shared = masks if shape_of(above) == shape_of(below) else []
+    return np.reshape(paired([as_float64(above, shared), as_float64(below, shared)]), (2, -1))

@@ -9,7 +9,7 @@ from jaxmetrics.core import keys
 from jaxmetrics.engine.first_nonfinite import PLACE
 from jaxmetrics.loggers.exports import Export, Share
 from jaxmetrics.results.kinds import Flat, Kind, Result, values_of
-from jaxmetrics.results.record import fields_of, flat_of
+from jaxmetrics.results.record import fields_of
 
 _RESERVED = keys.NONFINITE, keys.DROPPED, keys.FIRST_NONFINITE
 
@@ -35,13 +35,6 @@ class Results(dict[str, Any]):
         made = cls(node)
         made._flat, made._export, made._branch, made._shown = flat, export, branch, node
         return made
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_handover" in state:  # pickled by the first release
-            self._export = vars(self).pop("_handover")
-        if not isinstance(self._flat, dict):  # both releases kept the kinds beside the values
-            self._flat = flat_of(self._flat.values, self._flat)
 
     @property
     def kinds(self) -> dict[str, Kind]:

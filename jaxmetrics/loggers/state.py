@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxmetrics.core.exact import float_dtype
 from jaxmetrics.core.metric import Metric, settings_of
-from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.loggers.accumulator import Increment
 from jaxmetrics.loggers.exports import Ledger
 from jaxmetrics.loggers.formulas import Function
 from jaxmetrics.loggers.merging import MergingStore
-from jaxmetrics.loggers.metrics import DeviceState, Formula
-from jaxmetrics.loggers.options import metric_for, stored_settings
+from jaxmetrics.loggers.metrics import DeviceState, Formula, canonical, metric_for
+from jaxmetrics.loggers.reducers import Part, Skipped
 
 FORMAT = "jaxmetrics.MetricsLogger"
 VERSION = 1
@@ -25,7 +25,7 @@ def encode(store: MergingStore, *, as_json: bool) -> dict[str, Any]:
     """`as_json` leaves out the functions of `Derived` keys."""
     accumulators = store.accumulators
 
-    def values(key: str, part: Any, skipped: Any) -> dict[str, Any]:
+    def values(key: str, part: Part, skipped: Skipped) -> dict[str, Any]:
         is_absent = part is None or (as_json and isinstance(part, Function))
         stored = None if is_absent else accumulators[key].reducer.encode(part)
         return {"values": stored, "nonfinite": np.asarray(skipped).tolist()}
@@ -89,23 +89,35 @@ def _encoded(setting: Any) -> Any:
 
 
 def _encode_settings(metric: Metric) -> dict[str, Any]:
-    recipe = None
+    """The arguments from which `metric_for` makes this metric again, or else its recipe."""
+    fields, recipe = vars(metric), None
+    name = fields.get("reduce") or fields.get("style") or type(canonical(metric)).__name__.lower()
     if isinstance(metric, DeviceState):
+        name = "device"
         recipe = _encoded(metric.metric) | {"replicated": metric.replicated, "dtype": metric.dtype}
     elif isinstance(metric, Formula):
-        recipe = _encoded(metric)
-    return stored_settings(metric) | {"recipe": recipe}
+        name, recipe = "derived", _encoded(metric)
+    return {
+        "statistic": name,
+        "clear": not metric.lifetime,
+        "window": None if name == "item" else fields.get("size"),
+        "ema_coeff": fields.get("coeff"),
+        "percentiles": list(fields.get("percentiles", ())),
+        "recipe": recipe,
+        "throughput": fields.get("span"),
+    }
 
 
 def _decode_settings(stored: dict[str, Any]) -> Metric:
-    settings, recipe = {name: stored[name] for name in _SETTINGS}, stored["recipe"]
+    recipe = stored["recipe"]
+    if recipe is None:
+        return metric_for(**{name: stored[name] for name in _SETTINGS})
+    metric = _decoded(recipe)
     if stored["statistic"] == "derived":
-        return _decoded(recipe)
-    if recipe is not None:
-        settings["recipe"] = Recipe(_decoded(recipe), recipe["replicated"])
-        if str(settings["recipe"].dtype) != recipe["dtype"]:
-            raise ValueError(f"it holds {recipe['dtype']} metrics: set jax_enable_x64 as it was")
-    return metric_for(**settings)
+        return metric
+    if recipe["dtype"] != str(float_dtype()):
+        raise ValueError(f"it holds {recipe['dtype']} metrics: set jax_enable_x64 as it was")
+    return DeviceState(metric, recipe["replicated"], recipe["dtype"], lifetime=metric.lifetime)
 
 
 def _decoded(stored: Any) -> Any:

@@ -1,17 +1,16 @@
-"""Takes hold of logged values at once, and reads them later as float64 observations."""
+"""Takes hold of logged values at once, and reads them later as a batch of float64 observations."""
 
 import dataclasses
-import functools
 import math
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmetrics.core.exact import Array
+from jaxmetrics.core.exact import Total
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.values import (
     Input,
@@ -22,6 +21,9 @@ from jaxmetrics.engine.values import (
     as_numbers,
     flatten_inputs,
 )
+
+Array = jax.Array | np.ndarray
+Term = Callable[[np.ndarray], np.ndarray]
 
 MOST_ELEMENTS = 2**20  # in one key's buffer
 
@@ -53,7 +55,7 @@ class Deferred:
 Captured = float | int | Deferred
 
 
-def all_of(masks: tuple[Array, ...], shape: tuple[int, ...]) -> np.ndarray:
+def all_of(masks: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
     wanted = np.ones(shape, bool)
     for mask in masks:
         wanted &= np.asarray(mask) != 0
@@ -61,12 +63,12 @@ def all_of(masks: tuple[Array, ...], shape: tuple[int, ...]) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def product(weights: tuple[Array, ...], shape: tuple[int, ...]) -> np.ndarray:
+def product(weights: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
     """The weights multiplied. NaN where any is negative, or two such would make a valid one."""
-    total = np.ones(shape)
+    combined = np.ones(shape)
     for weight in (np.asarray(each, np.float64) for each in weights):
-        total *= np.where(weight < 0, np.nan, weight)
-    return total
+        combined *= np.where(weight < 0, np.nan, weight)
+    return combined
 
 
 def copied(key: str, array: Array) -> Array:
@@ -92,33 +94,24 @@ def refuse_tracer(key: str, value: Any) -> Any:
     return value
 
 
-def as_input(key: str, value: Any) -> Input:
-    """An array, with the masks and weights around it. A list is one array."""
-    inner = value
-    while isinstance(inner, Masked | Weighted):
-        inner = inner.value
-    array = inner if isinstance(inner, np.ma.MaskedArray) else _array(key, inner)
-    if inner is value and array is not inner:
-        return Input(key, array)
-    return flatten_inputs(with_value(value, lambda _: array), key=key)[key]
-
-
-def with_value(wrapped: Any, change: Any) -> Any:
+def with_value(wrapped: Any, change: Callable[[Any], Any]) -> Any:
     """Applies a function to what is inside any `Masked` and `Weighted`."""
     if isinstance(wrapped, Masked | Weighted):
         return dataclasses.replace(wrapped, value=with_value(wrapped.value, change))
     return change(wrapped)
 
 
-def transformed(key: str, wrapped: Any, transform: Any) -> Any:
-    return with_value(wrapped, lambda value: transform(refuse_tracer(key, value)))
+def as_input(key: str, value: Any) -> Input:
+    """An array, with the masks and weights around it. A list is one array."""
+    value = with_value(value, lambda x: x if isinstance(x, np.ma.MaskedArray) else _array(key, x))
+    return flatten_inputs(value, key=key)[key]
 
 
 def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
     """A number, or an array whose every element is an observation."""
     if convert := SCALARS.get(type(value)):
         return convert(value)
-    if type(value) is np.ndarray or isinstance(value, jax.Array):
+    if not isinstance(value, Masked | Weighted | np.ma.MaskedArray):
         return Deferred(copied(key, _array(key, value)))
     given = as_input(key, value)
     if given.weights and not weighs:
@@ -137,11 +130,6 @@ def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
     return Deferred(array, given.masks, given.weights, skipped)
 
 
-def skipped_earlier(captured: Iterable[Captured]) -> int:
-    counts = (x for each in captured if isinstance(each, Deferred) for x in each.skipped)
-    return sum(int(each.elements()[0].sum()) for each in counts)
-
-
 def _array(key: str, value: Any) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
@@ -156,28 +144,6 @@ def _array(key: str, value: Any) -> Array:
         ) from None
 
 
-def capture_item(key: str, item: Any) -> Any:
-    """Anything, with the arrays and plain containers in it copied."""
-    if convert := SCALARS.get(type(item)):
-        return item if isinstance(item, bool) else convert(item)
-    return _map_arrays(item, lambda array: copied(key, array))
-
-
-def on_host(item: Any) -> Any:
-    """An item with its arrays as NumPy's, and those without axes as Python numbers."""
-    return _map_arrays(item, lambda array: np.asarray(array) if array.ndim else array.item())
-
-
-def _map_arrays(item: Any, change: Any) -> Any:
-    if isinstance(item, np.ndarray | np.generic | jax.Array):
-        return change(item)
-    if type(item) is dict:
-        return {name: _map_arrays(each, change) for name, each in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(_map_arrays(each, change) for each in item)
-    return item
-
-
 def size_of(captured: Any) -> int:
     """How many numbers a buffered value holds."""
     if type(captured) in SCALARS:
@@ -188,22 +154,47 @@ def size_of(captured: Any) -> int:
     return array.size if isinstance(array, np.ndarray | jax.Array | Feed) else 1
 
 
-def as_float64(captured: Captured) -> np.ndarray:
-    """A value in its own shape, with 0 where it is masked."""
+def shape_of(captured: Captured) -> tuple[int, ...]:
+    return captured.array.shape if isinstance(captured, Deferred) else ()
+
+
+def as_float64(captured: Captured, masks: Iterable[Array] = ()) -> np.ndarray:
+    """A value in its own shape, with 0 where its own masks or these leave it out."""
     if isinstance(captured, Deferred):
-        array = np.asarray(captured.array).astype(np.float64)
-        return np.where(all_of(captured.masks, array.shape), array, 0.0)
-    return np.array(math.inf if abs(captured) > sys.float_info.max else captured, np.float64)
+        array, masks = np.asarray(captured.array).astype(np.float64), (*masks, *captured.masks)
+    else:
+        array = np.array(math.inf if abs(captured) > sys.float_info.max else captured, np.float64)
+    return np.where(all_of(masks, array.shape), array, 0.0) if masks else array
 
 
-class Finite(NamedTuple):
-    """The finite numbers of some ticks, oldest first, and how many others there were."""
+def skipped_earlier(captured: Iterable[Captured]) -> int:
+    counts = (x for each in captured if isinstance(each, Deferred) for x in each.skipped)
+    return sum(int(each.elements()[0].sum()) for each in counts)
+
+
+class Reduced(NamedTuple):
+    sums: list[Total]
+    weight: Total
+    maxima: list[float]
+
+
+class HostBatch(NamedTuple):
+    """The finite numbers of some ticks, oldest first. It serves a metric's `measure` as a `Batch`."""
 
     values: np.ndarray
-    skipped: int = 0
+    skipped: int = 0  # how many others there were
     ticks: np.ndarray | None = None  # each value's tick, unless every tick has one value
     weights: np.ndarray | None = None
     bounds: tuple[float, float] | None = None  # their `extremes`, if those were found already
+
+    @np.errstate(all="ignore")  # an overflow reads as infinite
+    def reduce(self, *, sums: Sequence[Term] = (), maxima: Sequence[Term] = ()) -> Reduced:
+        values, weights = self.values, self.weights
+        add = np.add.reduce if weights is None else weights.dot
+        totals = [Total(float(add(term(values))), 0.0) for term in sums]
+        weight = len(values) if weights is None else np.add.reduce(weights)
+        largest = [float(term(values).max()) for term in maxima]
+        return Reduced(totals, Total(float(weight), 0.0), largest)
 
 
 def extremes(values: np.ndarray) -> tuple[float, float]:
@@ -211,20 +202,14 @@ def extremes(values: np.ndarray) -> tuple[float, float]:
     return values.item(values.argmin()), values.item(values.argmax())
 
 
-@functools.lru_cache(maxsize=64)
-def _doubles(count: int) -> struct.Struct:
-    """Packs a list in a third of the time that `np.array` takes."""
-    return struct.Struct(f"{count}d")
-
-
-def observe(buffered: list[Captured]) -> Finite:
+def batch_of(buffered: list[Captured]) -> HostBatch:
     ticks, weights, earlier = None, None, 0
-    try:
-        values = np.frombuffer(_doubles(len(buffered)).pack(*buffered))
-        bounds = extremes(values)
-        if math.isfinite(bounds[1] - bounds[0]):
-            return Finite(values, 0, None, None, bounds)
-    except struct.error:
+    try:  # packing takes a third of the time of `np.array`
+        values = np.frombuffer(struct.Struct(f"{len(buffered)}d").pack(*buffered))
+        lowest, highest = extremes(values)
+        if math.isfinite(highest - lowest):
+            return HostBatch(values, 0, None, None, (lowest, highest))
+    except struct.error:  # not all are plain numbers
         earlier = skipped_earlier(buffered)
         pairs = [
             each.elements() if isinstance(each, Deferred) else (as_float64(each)[None], None)
@@ -237,25 +222,7 @@ def observe(buffered: list[Captured]) -> Finite:
             values[~np.isfinite(weights)] = np.nan
     finite = np.isfinite(values)
     skipped = values.size - int(np.count_nonzero(finite))
-    if not skipped:
-        return Finite(values, earlier, ticks, weights)
-    kept: Any = (each if each is None else each[finite] for each in (ticks, weights))
-    return Finite(values[finite], earlier + skipped, *kept)
-
-
-def integer_total(buffered: list[Any]) -> int | None:
-    """The exact sum of the finite values, if they are all integers."""
-    if type(buffered[0]) is int and set(map(type, buffered)) == {int}:
-        return sum(buffered)
-    total = 0
-    for each in buffered:
-        if isinstance(each, int):
-            total += each
-        elif not isinstance(each, Deferred):
-            if math.isfinite(each):
-                return None
-        elif each.array.dtype.kind in "biu" and not each.weights:
-            total += sum(each.elements()[0].tolist())
-        elif observe([each]).values.size:
-            return None
-    return total
+    if skipped:
+        values = values[finite]
+        ticks, weights = (None if each is None else each[finite] for each in (ticks, weights))
+    return HostBatch(values, earlier + skipped, ticks, weights)

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.loggers.reducers import Extremes, Means, Part, Reducer, Sums
-from jaxmetrics.loggers.values import Finite, capture_item, on_host
+from jaxmetrics.loggers.values import SCALARS, HostBatch, copied
 from jaxmetrics.results.kinds import Flat, Result
 from jaxmetrics.stats.simple import Max, Min, Sum
 
@@ -44,9 +45,9 @@ class _Kept(Reducer):
     def decode(self, stored: Any, /) -> Part:
         return np.array(stored, np.float64)
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        kept = new.values[self._newest]
-        return new.values if len(kept) == len(new.values) else kept.copy()
+    def measure(self, batch: HostBatch, held: Part) -> Part:
+        kept = batch.values[self._newest]
+        return batch.values if len(kept) == len(batch.values) else kept.copy()
 
     def _then(self, earlier: Part, later: Part) -> Part:
         if later.size == self.metric.size:
@@ -66,8 +67,8 @@ class Windows(_Kept):
         self._statistic = reducer(key, statistic())
 
     def report(self, part: Part, into: Flat) -> None:
-        summed = None if part is None else self._statistic.summed(Finite(part), None)
-        self._statistic.report(summed, into)
+        measured = None if part is None else self._statistic.measure(HostBatch(part), None)
+        self._statistic.report(measured, into)
 
 
 class Ranks(_Kept):
@@ -80,33 +81,41 @@ class Ranks(_Kept):
         into.update({f"{self.key}/{q:.10g}": x for q, x in zip(wanted, found, strict=True)})
 
 
+class Recent(NamedTuple):
+    values: np.ndarray
+    seen: int
+
+
 class RawWindows(_Kept):
-    """The vector and how many values it has seen, for a `Window` that gives them as they are."""
+    """The reducer of a `Window` that gives its values as they are."""
 
-    def summed(self, new: Finite, held: Part) -> Part:
-        return super().summed(new, held), new.values.size
+    def measure(self, batch: HostBatch, held: Part) -> Recent:
+        return Recent(super().measure(batch, held), batch.values.size)
 
-    def report(self, part: Part, into: Flat) -> None:
-        values, seen = part or ((), 0)
-        into[self.key] = Result(np.array(values), "series")
+    def report(self, part: Recent | None, into: Flat) -> None:
+        values, seen = part or Recent(np.zeros(0), 0)
+        into[self.key] = Result(values.copy(), "series")
         if not self.metric.lifetime and seen > len(values):
             into[keys.join(keys.DROPPED, self.key)] = seen - len(values)
 
-    def length(self, part: Part) -> int:
-        return super().length(part and part[0])
+    def length(self, part: Recent | None) -> int:
+        return 0 if part is None else len(part.values)
 
-    def _then(self, earlier: Part, later: Part) -> Part:
-        return super()._then(earlier[0], later[0]), earlier[1] + later[1]
+    def _then(self, earlier: Recent, later: Recent) -> Recent:
+        return Recent(super()._then(earlier.values, later.values), earlier.seen + later.seen)
 
 
 class Lists(_Kept):
     """A list of anything, for `Items`."""
 
     def capture(self, value: Any, /) -> Any:
-        return capture_item(self.key, value)
+        """Anything, with the arrays and plain containers in it copied."""
+        if convert := SCALARS.get(type(value)):
+            return value if isinstance(value, bool) else convert(value)
+        return _map_arrays(value, lambda array: copied(self.key, array))
 
     def fold(self, buffered: list[Any], held: Part) -> tuple[Part, int]:
-        items = [each if type(each) is float else on_host(each) for each in buffered]
+        items = [each if type(each) is float else _map_arrays(each, _on_host) for each in buffered]
         kept = [item for item in items if not isinstance(item, float) or math.isfinite(item)]
         return kept[self._newest] or None, len(items) - len(kept)
 
@@ -129,3 +138,17 @@ class Lists(_Kept):
         if self.metric.style == "item_series" and self.metric.size is None:
             return joined
         return [joined[index] for index in _by_age(parts)[self._newest]]
+
+
+def _on_host(array: jax.Array | np.ndarray) -> np.ndarray | float:
+    return np.asarray(array) if array.ndim else array.item()
+
+
+def _map_arrays(item: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(item, np.ndarray | np.generic | jax.Array):
+        return change(item)
+    if type(item) is dict:
+        return {name: _map_arrays(each, change) for name, each in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(_map_arrays(each, change) for each in item)
+    return item

@@ -1,10 +1,13 @@
 """RLog's metrics by their own names. Each describes one key for `addMetrics`."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxmetrics.core.exact import namespace
 from jaxmetrics.core.mean import Mean
@@ -17,6 +20,8 @@ from jaxmetrics.stats.simple import Max, Sum
 from jaxmetrics.stats.wrappers import From
 
 Metargs = Sequence[str | float] | None
+
+_METARG = re.compile(r"(?P<function>clip|int)\((?P<argument>[^()]+)\)|(?P<plain>[^()]+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,14 +77,14 @@ def FPSMetric(
     name: str, resetable: bool = True, emph: bool = False, metargs: Metargs = None
 ) -> NamedMetric:
     """The sum of one value per second: a `Rate`. The arguments are those of `SumMetric`."""
-    first = metargs[:1] if isinstance(metargs, list | tuple) else metargs  # RLog ignores the rest
-    return _named(name, first, lambda x: Rate(x, lifetime=not resetable))
+    (source, *_), transforms = _parsed(name, metargs)  # RLog ignores all but the first
+    return NamedMetric(name, Rate(source, lifetime=not resetable), transforms[:1])
 
 
 def AvgMetric(
     name: str, resetable: bool = True, emph: bool = False, metargs: Metargs = None
 ) -> NamedMetric:
-    """The sum of the first of `metargs` over that of the second, which may be a number.
+    """The sum of the first of `metargs` over that of the second. One may be a number.
 
     >>> from jaxmetrics import logs as rlog
     >>> log = rlog.getLogger("average")
@@ -111,28 +116,47 @@ def EWMAvgMetric(
     return dataclasses.replace(average, metric=Smoothed(average.metric, 1 - beta))
 
 
-def _average(name: str, metargs: Any, lifetime: bool, of_two: Callable[..., Metric]) -> NamedMetric:
-    count = 1
-    if isinstance(metargs, list | tuple) and len(metargs) == 2:
-        if not (isinstance(metargs[1], int | float) and metargs[1]):
-            return _named(name, metargs, of_two, 2)
-        metargs, count = metargs[:1], metargs[1]
-    mean = _named(name, metargs, lambda x: From(x, Mean(lifetime=lifetime)))
-    first = mean.transforms[0] or _as_numbers
-    return mean if count == 1 else NamedMetric(name, mean.metric, (lambda x: first(x) / count,))
+def _average(
+    name: str, metargs: Metargs, lifetime: bool, of_two: Callable[[str, str], Metric]
+) -> NamedMetric:
+    sources, transforms = _parsed(name, metargs, most=2)
+    count = metargs[1] if metargs and len(sources) == 2 else 1
+    if count == 1:
+        return NamedMetric(name, From(sources[0], Mean(lifetime=lifetime)), transforms[:1])
+    is_named = isinstance(count, str)
+    metric = of_two(*sources) if is_named else Ratio(*sources, lifetime=lifetime)
+    return NamedMetric(name, metric, transforms)
 
 
-def _named(name: str, metargs: Any, make: Callable[..., Metric], count: int = 1) -> NamedMetric:
+def _named(name: str, metargs: Metargs, make: Callable[[str], Metric]) -> NamedMetric:
+    sources, transforms = _parsed(name, metargs, most=1)
+    return NamedMetric(name, make(*sources), transforms)
+
+
+def _parsed(
+    name: str, metargs: Metargs, most: float = math.inf
+) -> tuple[list[str], tuple[Transform | None, ...]]:
+    """The value that each argument reads, and its function. A number reads the named one's shape."""
     listed = [name] if metargs is None else [metargs] if isinstance(metargs, str) else metargs
-    pattern = re.compile(r"(clip|int)\(([^()]+)\)|([^()]+)")
-    found = [match for x in listed if isinstance(x, str) and (match := pattern.fullmatch(x))]
-    if not len(found) == len(listed) == count:
+    texts = {each: _METARG.fullmatch(each) for each in listed if isinstance(each, str)}
+    named = {text: match for text, match in texts.items() if match}
+    are_valid = all(each in named or (isinstance(each, int | float) and each) for each in listed)
+    if not (named and are_valid and len(listed) <= most):
         raise ValueError(
             f"Metric {name!r} got metargs={metargs!r}. Pass a value's name, alone or in clip() or "
-            "int(). An average takes a second one, or a number other than 0."
+            "int(). An average takes two, of which one may be a number other than 0."
         )
-    transforms = tuple({"clip": _clip, "int": _whole}.get(each[1]) for each in found)
-    return NamedMetric(name, make(*(each[2] or each[3] for each in found)), transforms)
+    sources, transforms = [], []
+    for each in listed:
+        match = named.get(each) or next(iter(named.values()))
+        function = {"clip": _clip, "int": _whole}.get(match["function"])
+        sources.append(match["argument"] or match["plain"])
+        transforms.append(function if each in named else functools.partial(_constant, each))
+    return sources, tuple(transforms)
+
+
+def _constant(number: float, like: Any) -> Any:
+    return number if isinstance(like, int | float) else np.full(np.shape(like), number)
 
 
 def _clip(value: Any) -> Any:

@@ -13,8 +13,8 @@ from jaxmetrics.engine.values import Masked, Weighted
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.formulas import Function, formula_for, overlaps
 from jaxmetrics.loggers.store import Store
-from jaxmetrics.loggers.values import transformed, with_value
-from jaxmetrics.logs.accumulators import accumulator_for
+from jaxmetrics.loggers.values import refuse_tracer, with_value
+from jaxmetrics.logs.declarations import accumulator_for
 from jaxmetrics.results.kinds import Flat
 
 _MOST_PLANS = 256
@@ -34,7 +34,7 @@ class _Reader(NamedTuple):
         given = [values[name] for name in sources]
         for at, transform in enumerate(transforms):
             if transform is not None:
-                given[at] = transformed(accumulator.key, given[at], transform)
+                given[at] = _transformed(accumulator.key, given[at], transform)
         return accumulator.capture(*given)
 
 
@@ -123,6 +123,10 @@ class Router:
             self._plans.clear()
         self._plans[names] = plan
         return plan
+
+
+def _transformed(key: str, wrapped: Any, transform: Transform) -> Any:
+    return with_value(wrapped, lambda value: transform(refuse_tracer(key, value)))
 
 
 def _unwrapped(node: Any) -> Any:
