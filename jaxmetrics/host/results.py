@@ -12,7 +12,7 @@ from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import Metrics, formulas_of, from_groups, groups_of, read
 from jaxmetrics.engine.readings import Readings
 from jaxmetrics.host import processes
-from jaxmetrics.results.kinds import Flat, nest_sorted, values_of
+from jaxmetrics.results.kinds import Flat, nest_sorted, values_of, with_no_data_marked
 
 
 def summarize(metrics: Metrics) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
     >>> jm.summarize(jm.Metrics().log("train/loss", jnp.array([1.0, 2.0, jnp.nan])))
     {'_nonfinite': {'train': {'loss': 1}}, 'train': {'loss': 1.5}}
     """
-    return nest_sorted(values_of(read_now(metrics)))
+    return nest_sorted(with_no_data_marked(values_of(read_now(metrics))))
 
 
 def read_now(metrics: Metrics) -> Flat:

@@ -7,6 +7,7 @@ the caller's thread. Whatever has to wait for a device is left to `on_host`, in 
 import collections
 import contextlib
 import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.engine.metrics import Metrics
+from jaxmetrics.results import kinds as result_kinds
 from jaxmetrics.results.kinds import Flat, Result, infer_kind, value_of, with_kind
 from jaxmetrics.results.record import flat_of
 from jaxmetrics.results.writable import becomes_repr
@@ -49,9 +51,13 @@ def copied(results: Any, kinds: Any = None, edges: Any = None) -> Flat:
 
 def on_host(kept: Flat, count_nonfinite: bool = False) -> Flat:
     """Waits for JAX arrays, applies masks, and turns single numbers into Python's."""
+    reserved = [key for key in kept if key[0] == "_"]
     for key, result in list(kept.items()):
-        if count_nonfinite and not key.startswith("_") and (count := _nonfinite(value_of(result))):
-            kept.setdefault(keys.join(keys.NONFINITE, key), count)
+        if type(result) is float and math.isfinite(result):  # the usual case
+            continue
+        count = _nonfinite(value_of(result)) if count_nonfinite and key[0] != "_" else 0
+        if count and not any(keys.overlap(keys.join(keys.NONFINITE, key), x) for x in reserved):
+            kept[keys.join(keys.NONFINITE, key)] = count
         if type(result) is not Result:
             kept[key] = _plain(result)
             continue
@@ -110,10 +116,12 @@ def _plain(value: Any) -> Any:
 
 
 def _nonfinite(value: Any) -> int:
+    if isinstance(value, int | str):
+        return 0
     if isinstance(value, list | collections.deque):
         return sum(map(_nonfinite, value))
     try:
         array = value.compressed() if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
     except (TypeError, ValueError):  # it holds no numbers
         return 0
-    return int(np.sum(~np.isfinite(array))) if jnp.issubdtype(array.dtype, jnp.inexact) else 0
+    return result_kinds.count_nonfinite(array) if jnp.issubdtype(array.dtype, jnp.inexact) else 0

@@ -36,6 +36,7 @@ class Reporter:
         callbacks: Functions that get each record before the writers, and may return more results.
         config: The whole job's hyper-parameters: a nested dict, dataclass, named tuple or argparse
             namespace. Functions, classes and enum members are kept by name, other objects as text.
+            Passwords, API keys and access tokens become `REDACTED`, here and in a call's config.
         on_error: With `"raise"`, the error of a writer or callback comes out of the next call
             here, and the caller waits while a queue is full. With `"warn"`, errors only warn, a
             writer whose queue is full drops records, and `flush` and `close` stop waiting for a
@@ -228,7 +229,7 @@ class Reporter:
         edges: Mapping[str, Sequence[float]] | None = None,
         config: Mapping[str, Any] | None = None,
         against: Mapping[str, int] | None = None,
-        count_nonfinite: bool = False,
+        count_nonfinite: bool = True,
     ) -> None:
         """Queues a copy of host values as one record.
 
@@ -236,22 +237,22 @@ class Reporter:
         `Metrics` state, use `report`.
 
         Args:
-            results: A nested dict of numbers, arrays and text. NaN means no data, and so do the
-                masked elements of a NumPy masked array. Any other object is kept as its `repr`,
-                with one warning for its key.
+            results: A nested dict of numbers, arrays and text. None means no data, and so do the
+                masked elements of a NumPy array, and a NaN from `summarize` or
+                `MetricsLogger.reduce`. Any other object is kept as its `repr`, with a warning.
             step: An integer.
             prefix: As in `report`. So are `run` and `config`.
             kinds: How to show an array, by key; see `Record`. A `"histogram"` is made from raw
                 values. For a `"table"`, name the dict that holds its columns.
             edges: Bin edges, by key, for counts that are already binned.
             against: Other x axes by name, such as `{"frames": 400}`; see `report`.
-            count_nonfinite: Whether to count NaN and infinite values under `_nonfinite`, so that
-                the console and plots warn of them.
+            count_nonfinite: Whether to count other NaNs and infinite values under `_nonfinite`,
+                so that the console, `status` and the plots show them as a problem.
 
         Example:
             >>> memory = jm.writers.Memory()
             >>> with jm.Reporter([memory]) as reporter:
-            ...     reporter.write({"loss": np.nan}, step=3, count_nonfinite=True)
+            ...     reporter.write({"loss": np.nan}, step=3)
             >>> memory.records[0].results
             {'_nonfinite': {'loss': 1}, 'loss': nan}
         """

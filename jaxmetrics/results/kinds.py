@@ -13,6 +13,7 @@ and always stored, as a plain array. Read `record.py` and `writable.py` next.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -30,6 +31,11 @@ Kind = Literal[
 ARRAY_KINDS = ("array", "line", "image")  # the ways to show any array, for `kinds=`
 
 _MOST_CURVES = 64  # a larger grid of numbers reads better as a picture
+
+# A NaN has spare bits. These ones say that it means "no data", and not that a number went wrong.
+# They survive pickling, slicing, arithmetic and a cast to float32.
+_NO_DATA_BITS = np.uint64(0x7FFD_A7A0_0000_0000)
+_NO_DATA = float(_NO_DATA_BITS.view(np.float64))
 
 
 class Result(NamedTuple):
@@ -73,6 +79,23 @@ def in_order(flat: Flat) -> Flat:
 def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:
     """The nested dict that users get, from flat values."""
     return keys.nest(in_order(values)) if "/" in "".join(values) else in_order(values)
+
+
+def with_no_data_marked(values: dict[str, Any]) -> dict[str, Any]:
+    """Flat values for a user, whose NaNs `count_nonfinite` will pass over if they come back."""
+    return {key: x if type(x) is float and x == x else _marked(x) for key, x in values.items()}
+
+
+def _marked(value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype.kind == "f" and np.isnan(value).any():
+        return np.where(np.isnan(value), _NO_DATA, value)
+    return _NO_DATA if type(value) is float and math.isnan(value) else value
+
+
+def count_nonfinite(numbers: np.ndarray) -> int:
+    """How many floats are infinite, or NaN with no mark from `with_no_data_marked`."""
+    nonfinite = numbers[~np.isfinite(numbers)].real.astype(np.float64)
+    return int(np.count_nonzero(np.abs(nonfinite).view(np.uint64) != _NO_DATA_BITS))
 
 
 def infer_kind(value: Any) -> Kind:

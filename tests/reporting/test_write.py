@@ -1,5 +1,6 @@
 import array
 import collections
+import pickle
 import threading
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def test_a_mask_holds(reporter, written):
     masked = np.ma.array([1, 3, 1000], mask=[0, 0, 1])
     results = dict.fromkeys(["curves", "raw", "binned"], masked) | {"one": masked[2]}
     options = {"kinds": {"raw": "histogram"}, "edges": {"binned": [0, 1]}}
-    reporter.write(results | {"items": [masked[0], masked[2]]}, 0, count_nonfinite=True, **options)
+    reporter.write(results | {"items": [masked[0], masked[2]]}, 0, **options)
     expected = {
         "binned": [1, 3, 0],
         "curves": [1, 3, np.nan],
@@ -51,9 +52,9 @@ def test_a_mask_holds(reporter, written):
     np.testing.assert_equal(written()[0].results, expected)
 
 
-def test_non_finite_values_are_counted_on_request(reporter, written):
+def test_non_finite_values_are_counted(reporter, written):
     for step, loss in enumerate([2.0, np.nan, jnp.bfloat16(jnp.nan)]):
-        reporter.write({"loss": loss, "note": "nan"}, step, prefix="train", count_nonfinite=True)
+        reporter.write({"loss": loss, "note": "nan"}, step, prefix="train")
     assert [record.flat().get("_nonfinite/train/loss") for record in written()] == [None, 1, 1]
     results = {
         "a": np.array([np.inf, 1, np.nan]),
@@ -61,10 +62,19 @@ def test_non_finite_values_are_counted_on_request(reporter, written):
         "_nonfinite/b": 7,
         "c": [[np.nan], 1],
     }
-    reporter.write(results, 3, count_nonfinite=True)
-    reporter.write({"loss": np.nan}, 4)
+    reporter.write(results, 3)
+    reporter.write({"loss": np.nan}, 4, count_nonfinite=False)
     assert written()[3].results["_nonfinite"] == {"a": 2, "b": 7, "c": 1}
     assert "_nonfinite" not in written()[4].results
+
+
+def test_no_data_is_not_counted(reporter, written):
+    declared = {"loss": jm.Mean(), "each": jm.Mean(shape=(2,)), "size": jm.Summary()}
+    empty = pickle.loads(pickle.dumps(jm.summarize(jm.Metrics(declared))))
+    derived = {"half": -empty["loss"] / 2, "one": np.float32(empty["each"][0]), "none": None}
+    reporter.write(empty | derived | {"mixed": np.append(empty["each"], np.nan)}, 0)
+    reporter.write({"size": {"max": np.inf}, "_nonfinite": {"size": 2}}, 1)
+    assert [each.results["_nonfinite"] for each in written()] == [{"mixed": 1}, {"size": 2}]
 
 
 def test_frames_are_a_video(reporter, written):
