@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core import keys
+from jaxmetrics.results.secrets import without_secrets
 
 _MOST_ELEMENTS = 1000  # a larger array is data, and is only described
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
@@ -26,7 +27,7 @@ def job_config(config: Any) -> dict[str, Any]:
         is_data = isinstance(value, np.ndarray | jax.Array) and value.size > _MOST_ELEMENTS
         return f"{value.dtype}{list(value.shape)}" if is_data else plain(value)
 
-    return {name: described(value) for name, value in _flat(config, is_job=True).items()}
+    return without_secrets({name: described(x) for name, x in _flat(config, is_job=True).items()})
 
 
 def run_config(config: Any, shape: tuple[int, ...] = ()) -> dict[str, Any]:
@@ -73,14 +74,15 @@ def _by_run(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     if is_traced:
         return jax.lax.stop_gradient(array.reshape(()))
     values = np.broadcast_to(array if fits else array.reshape(()), shape).ravel().tolist()
-    return [str(tuple(each)) if isinstance(each, list) else each for each in values]
+    settings = (str(tuple(each)) if isinstance(each, list) else each for each in values)
+    return [without_secrets(each, name) for each in settings]
 
 
 def _as_settings(value: Any) -> Any:
     """Lists and arrays hold a value for each run, but a tuple is one setting."""
     if isinstance(value, list):
         return [_as_settings(item) for item in value]
-    return str(tuple(plain(value))) if isinstance(value, tuple) else plain(value)
+    return str(without_secrets(tuple(plain(value)))) if isinstance(value, tuple) else plain(value)
 
 
 def _is_random_key(value: Any) -> bool:
@@ -101,7 +103,9 @@ def _flat(config: Any, is_job: bool) -> dict[str, Any]:
     if config is None:
         return {}
     if _fields(config) is None:
-        raise TypeError(f"config is a dict or a dataclass instance, but got {config!r:.80}.")
+        raise TypeError(
+            f"config is a dict or a dataclass instance, but got a {type(config).__name__}."
+        )
     return keys.unique(leaves("", config))
 
 

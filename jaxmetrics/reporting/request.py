@@ -17,6 +17,7 @@ from jaxmetrics.engine.layout import Entry
 from jaxmetrics.engine.metrics import Metrics, entries_of, formulas_of, layouts_of
 from jaxmetrics.results.kinds import ARRAY_KINDS, Kind
 from jaxmetrics.results.record import Run
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.stats.simple import Counter, Sum
 
 Keys = str | Sequence[keys.Key]
@@ -133,7 +134,7 @@ def checked_integers(name: str, value: Any, remedy: str = "Pass an integer") -> 
 
 def checked_run(run: Any) -> Run:
     if run is None or isinstance(run, str):
-        return run
+        return without_secrets(run)
     return int(checked_integers("run", run, "Pass a seed's index or a name"))
 
 

@@ -132,9 +132,10 @@ def flat_of(values: dict[str, Any], described: Any) -> Flat:
 class Writer(Protocol):
     """A destination for records. A `Reporter` gives each writer a thread of its own.
 
-    Two more methods are optional. `Reporter.flush` calls `flush()`. Just before `close`, the
+    Three more methods are optional. `Reporter.flush` calls `flush()`. Just before `close`, the
     `Reporter` calls `set_outcome(outcome)` with how the job ended: `"finished"`, `"failed"` or
-    `"interrupted"`.
+    `"interrupted"`. After `"failed"` comes `set_error(kind, message)`, with the name of the
+    exception's type and its text, from which secrets have been taken out.
 
     >>> class Steps:
     ...     def write(self, record): print(record.step)

@@ -1,6 +1,6 @@
 """The file that holds a run's config, with any other configs that it had before a restart.
 
-Whether two values are equal is decided in one place, `core.record.comparable`. The functions here
+Whether two values are equal is decided in one place, `record.comparable`. The functions here
 apply that rule to whole configs, for the writers and for `analysis`.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxmetrics.results.record import Record, Run, RunId, comparable, run_id
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.results.text import encodable
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.storage import Location
@@ -39,10 +40,10 @@ class StoredConfig(NamedTuple):
 
 
 def read_config(folder: Location) -> StoredConfig | None:
-    """The config of the run in a folder, if it has one."""
+    """The config of the run in a folder, if it has one, with any secrets taken out."""
     file = folder / FILE_NAME
     try:
-        fields = json.loads(file.read_bytes())
+        fields = without_secrets(json.loads(file.read_bytes()))
         if (version := fields["version"]) <= VERSION:
             own, config = (_from_json(dict(fields[name])) for name in ("run_config", "config"))
             return StoredConfig(fields["run"], own, config, _from_json(list(fields["earlier"])))

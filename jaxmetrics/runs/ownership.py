@@ -15,6 +15,7 @@ from jaxmetrics.runs import configs, outcomes
 from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.locks import Lock
+from jaxmetrics.runs.outcomes import Failure
 from jaxmetrics.runs.storage import Location
 
 
@@ -56,23 +57,24 @@ class Ownership:
         with self._changing:
             if not self._is_marked_open:
                 self._is_marked_open = True
-                patiently(self._folder, lambda: outcomes.store_outcome(self._folder, "open"))
+                patiently(self._folder, lambda: outcomes.store_outcome(self._folder, "open", ""))
 
-    def leave(self, writer: object, outcome: Outcome | None) -> None:
+    def leave(self, writer: object, outcome: Outcome | None, error: Failure | None = None) -> None:
         """Counts a writer out. The last one records the newest outcome, and frees the folder."""
         if os.getpid() != self._process:  # the run is still the parent's
             return
         with self._changing:
             self._writers.discard(writer)
             self._outcome = outcome or self._outcome
+            self._error = error
             if self._writers:
                 return
             try:
                 patiently(self._folder, self._end)
-            except Exception as error:
+            except Exception as problem:
                 warnings.warn(
                     f"The log in {self._folder} is complete, but how the run ended could not be "
-                    f"recorded: {error!r}",
+                    f"recorded: {problem!r}",
                     stacklevel=1,
                 )
             finally:
@@ -81,7 +83,7 @@ class Ownership:
     def _end(self) -> None:
         listing = self.claim.list_folder() if self.claim else []
         if self._is_marked_open and (self.claim is None or self.claim.holds(listing)):
-            outcomes.store_outcome(self._folder, self._outcome)
+            outcomes.store_outcome(self._folder, self._outcome, "", self._error)
         if self.claim:
             self.claim.release(listing)
 

@@ -15,7 +15,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
 from jaxmetrics.runs import configs
@@ -23,6 +22,7 @@ from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.folders import checked_folder, run_folder
 from jaxmetrics.runs.log_files import LocalLogFile, LogFile
+from jaxmetrics.runs.outcomes import Failure
 from jaxmetrics.runs.ownership import Ownership, ownership_of
 from jaxmetrics.runs.resuming import check_resume_step, training_step
 from jaxmetrics.runs.storage import Location
@@ -78,10 +78,7 @@ class FolderWriter(abc.ABC):
         self._owners: dict[Location, RunId] = {}
         self._owned: dict[RunId, Ownership] = {}  # the runs written since the last `close`
         self._outcome: Outcome | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        FolderWriter.__init__(self, state["_folder"])  # an older pickle lacks some attributes
-        vars(self).update(state)
+        self._error: Failure | None = None
 
     def write(self, record: Record) -> None:
         """Appends the record to its run's file."""
@@ -111,10 +108,14 @@ class FolderWriter(abc.ABC):
         """Notes how the job ended, which `close` then records beside each run's log."""
         self._outcome = outcome
 
+    def set_error(self, kind: str, message: str) -> None:
+        """Notes the exception of a job that failed, which `close` records with the outcome."""
+        self._error = Failure(kind, message)
+
     def close(self) -> None:
         """Uploads what is left, and lets other processes write these runs."""
         self._for_each_run(self._close)
-        self._outcome = None
+        self._outcome = self._error = None
 
     @abc.abstractmethod
     def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
@@ -179,7 +180,7 @@ class FolderWriter(abc.ABC):
             log.close()
         finally:
             if log.is_closed:  # or else its upload failed, and closing can be tried again
-                self._owned.pop(run).leave(self, self._outcome)
+                self._owned.pop(run).leave(self, self._outcome, self._error)
 
     def _for_each_run(self, action: Callable[[RunId, LogFile], None]) -> None:
         def act(run: RunId) -> None:

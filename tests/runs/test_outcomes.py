@@ -16,12 +16,14 @@ SAMPLE = Path(__file__).parents[1] / "data/formats/outcome-v1" / FILE_NAME
 
 
 def test_format_is_that_of_the_sample(tmp_path):
-    assert read_outcome(SAMPLE.parent) == ("interrupted", 1_700_000_002.5)
-    with contextlib.suppress(KeyboardInterrupt), jm.Reporter([Jsonl(tmp_path)]) as reporter:
+    assert read_outcome(SAMPLE.parent) == ("interrupted", 1_700_000_002.5, None, None)
+    sample = SAMPLE.parents[1] / "outcome-v2" / FILE_NAME
+    assert str(read_outcome(sample.parent).error) == "ValueError: No data at s3://me:REDACTED@host"
+    with contextlib.suppress(ValueError), jm.Reporter([Jsonl(tmp_path)]) as reporter:
         reporter.write({"loss": 1}, 1)
-        raise KeyboardInterrupt
-    new, old = (json.loads(file.read_bytes()) for file in (tmp_path / FILE_NAME, SAMPLE))
-    assert new | {"time": 0} == old | {"time": 0}
+        raise ValueError("No data at s3://me:abc@host")
+    new, old = (json.loads(file.read_bytes()) for file in (tmp_path / FILE_NAME, sample))
+    assert new | {"time": old["time"], "job": old["job"]} == old
 
 
 @pytest.mark.parametrize("writers", [[Jsonl], [Csv], [TensorBoard], [Jsonl, Csv, TensorBoard]])
@@ -65,7 +67,7 @@ def test_writer_that_is_told_no_outcome_leaves_none(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"{", "damaged"), (b'{"version":1,"state":"x"}', "damaged"), (b'{"version":2}', "Upgrade")],
+    [(b"{", "damaged"), (b'{"version":1,"state":"x"}', "damaged"), (b'{"version":3}', "Upgrade")],
 )
 def test_outcome_that_cannot_be_read_does_not_hide_the_log(tmp_path, content, message):
     write_all(Jsonl(tmp_path), [Record(1, {"loss": 1})])

@@ -9,25 +9,14 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  (its exit hook must be older, so as to run later)
 import contextlib
 import multiprocessing.util
-import signal
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from jaxmetrics.results.record import Outcome
+from jaxmetrics.runs.outcomes import ErrorWatch
 
 _unclosed: list["ExitHooks"] = []
-
-
-def outcome_of(error: BaseException | None) -> Outcome:
-    """How a job ended, given the exception that ended it."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    if isinstance(error, SystemExit):
-        by_signal = isinstance(error.code, int) and error.code - 128 in signal.valid_signals()
-        return "interrupted" if by_signal else "failed"
-    return "failed" if isinstance(error, Exception) else "interrupted"
 
 
 class ExitHooks:
@@ -48,7 +37,7 @@ class ExitHooks:
         self._drain, self._close, self.raise_later = drain, close, raise_later
         if not isinstance(sys.unraisablehook, _LostExits):
             sys.unraisablehook = _LostExits(sys.unraisablehook)
-        self._earlier_errors = _errors()
+        self._watch = ErrorWatch()
         self._is_told = False
         self._told: BaseException | None = None
         _unclosed.append(self)
@@ -62,13 +51,8 @@ class ExitHooks:
         self._is_told, self._told = True, error
 
     def error(self) -> BaseException | None:
-        """The exception that ended the job, if any.
-
-        Unless `tell` was called, it is one that is being handled or that ended the program, and
-        that was not there when the Reporter was made.
-        """
-        new = (x for x in _errors() if not any(x is old for old in self._earlier_errors))
-        return self._told if self._is_told else next(new, None)
+        """The exception that ended the job, if any."""
+        return self._told if self._is_told else self._watch.error()
 
     def cancel(self) -> None:
         with contextlib.suppress(ValueError):  # two threads may close at once
@@ -102,12 +86,6 @@ class _LostExits:
             for hooks in _unclosed:
                 hooks.raise_later(ignored.exc_value)
         self._earlier_hook(ignored)
-
-
-def _errors() -> list[BaseException]:
-    # At an interactive prompt, an uncaught exception ends nothing.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    return [error for error in (sys.exception(), uncaught) if error is not None]
 
 
 def _drain_all() -> None:

@@ -20,7 +20,8 @@ from jaxmetrics.reporting.delivery import exits, sizes, worker
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.delivery.worker import Worker
 from jaxmetrics.reporting.delivery.writer_queue import WriterQueue
-from jaxmetrics.results.record import Outcome, Record, Writer
+from jaxmetrics.results.record import Record, Writer
+from jaxmetrics.runs.outcomes import outcome_of
 
 # Seconds without progress after which we stop waiting for a writer, in the cases where we may.
 FLUSH_PATIENCE = 10.0
@@ -96,7 +97,7 @@ class Pipeline:
                 self._hurry(later)
                 raise
             finally:
-                self._shut_down(exits.outcome_of(error))
+                self._shut_down(error)
         self.failures.raise_first()
 
     def _check_caller(self) -> None:
@@ -130,7 +131,7 @@ class Pipeline:
 
     def _hurry(self, error: BaseException | None) -> None:
         """A job that was told to stop does not wait for a hung writer forever."""
-        if exits.outcome_of(error) == "interrupted":
+        if outcome_of(error) == "interrupted":
             patience = CTRL_C_PATIENCE if isinstance(error, KeyboardInterrupt) else CLOSE_PATIENCE
             self._patience = min(self._patience, patience)
 
@@ -149,7 +150,7 @@ class Pipeline:
             self._hurry(self.exit.error())
             self._drain(self._patience)
 
-    def _shut_down(self, outcome: Outcome) -> None:
+    def _shut_down(self, ending: BaseException | None) -> None:
         self._is_closed = True
         self.exit.cancel()
         to_writers = processes.is_first()
@@ -157,7 +158,7 @@ class Pipeline:
         def after_reading() -> None:
             self._hand_over(self._at_close, 0, to_writers)
             for queue in self._queues:
-                self._delivering.submit(functools.partial(queue.close, outcome))
+                self._delivering.submit(functools.partial(queue.close, ending))
             self._delivering.stop()
 
         self._reading.submit(after_reading)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.delivery.worker import Worker
-from jaxmetrics.results.record import Outcome, Record, Writer
+from jaxmetrics.results.record import Record, Writer
+from jaxmetrics.runs.outcomes import tell_outcome
 
 _POLL_SECONDS = 0.005
 _LONG_WAIT_SECONDS = 60
@@ -37,12 +38,13 @@ class WriterQueue(Worker):
             self.submit(functools.partial(self._write, record), size, record.step)
 
     def flush(self) -> threading.Event:
-        self._call("flush")
+        if hasattr(self._writer, "flush"):
+            self.submit(self._writer.flush)
         return self.mark()
 
-    def close(self, outcome: Outcome) -> None:
-        self._call("set_outcome", outcome)
-        self._call("close")
+    def close(self, ending: BaseException | None) -> None:
+        self.submit(functools.partial(tell_outcome, self._writer, ending))
+        self.submit(self._writer.close)
         self.stop()
 
     def wait_for(self, event: threading.Event, patience: Callable[[], float]) -> bool:
@@ -75,7 +77,3 @@ class WriterQueue(Worker):
             self._writer.write(record)
         finally:
             self._records_out += 1
-
-    def _call(self, method: str, *arguments: object) -> None:
-        if hasattr(self._writer, method):
-            self.submit(functools.partial(getattr(self._writer, method), *arguments))

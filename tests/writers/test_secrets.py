@@ -1,0 +1,68 @@
+"""No secret reaches a file, a folder's name, a tracker, a message or the page."""
+
+import pytest
+
+from jaxmetrics.results.secrets import REDACTED, without_secrets
+
+SECRET = "s3cr3tXYZ"
+NAMES = """api_key apiKey APIKEY OPENAI_API_KEY wandb/key wandb_key hf_token HF_TOKEN hub_token
+token model/token use_auth_token push_to_hub_token access_token github_token password db/password
+db_pass passwd client_secret secret_key aws_secret_access_key aws_access_key_id private_key
+credentials credentials/user api_keys/gemini headers/Authorization x-api-key"""
+ORDINARY = """eos_token pad_token bos_token image_token cls_token mask_token max_tokens tokenizer
+tokenizer/name special_tokens token_type token/type key rng_key obs_key metric_key sort_keys
+keyword monkey forward_pass passes secretary password_file api_key_env credentials_path author
+access pwd api hub_model_id"""
+
+
+def test_names_of_secrets_and_ordinary_ones():
+    config = dict.fromkeys(NAMES.split() + ORDINARY.split(), SECRET)
+    assert without_secrets(config) == config | dict.fromkeys(NAMES.split(), REDACTED)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"use_auth_token": True, "hf_token": None, "api_key": "", "token": 3},
+        {"eos_token": "<|reserved_special_token_250|>", "think_token": "begin_of_the_reasoning"},
+        "https://host:8080/users/me@example.org s3://bucket/a:b git@github.com:me/repo.git",
+        "ssh://git@host/repo Tokenizer(eos_token='</s>', max_tokens=3, token=None)",
+        "runs/ppo,eos_token=end,url=http%3A%2F%2Fhost%3A80,seed=0",
+        ["--max_tokens", "100", "--eos_token", "end"],
+    ],
+)
+def test_ordinary_values_stay(value):
+    assert without_secrets(value) == value
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://me:{}@host:5432/db",
+        "redis://:{}@host",
+        "Could not reach 'https://me@corp:{}@host/x'.",
+        "https://host/x?a=1&token={}&b=2",
+        "https://host/x?X-Amz-Signature={}",
+        "Client(api_key='{}', retries=3)",
+        '{{"password": "{}", "user": "me"}}',
+        "Server=x;Password={};",
+        "train.py --hf_token {} --lr 1",
+        "train.py --token={}",
+        "Authorization: Bearer {}",
+        "runs/api_key={},seed=0",
+        "db=mysql%3A%2F%2Fme%3A{}@host,seed=0",
+    ],
+)
+def test_secrets_inside_texts(text):
+    cleaned = without_secrets(text.format(SECRET))
+    assert SECRET not in cleaned
+    assert cleaned.replace(f"{REDACTED} {REDACTED}", f"Bearer {REDACTED}") == text.format(REDACTED)
+    assert without_secrets(cleaned) == cleaned
+
+
+def test_secrets_known_by_their_looks_or_their_flag():
+    token = "hf_" + "a1B2" * 9
+    config = {"note": f"use {token}", "bot_token": "12345:AAbb" * 3, "argv": ["--api-key", SECRET]}
+    expected = {"note": f"use {REDACTED}", "bot_token": REDACTED, "argv": ["--api-key", REDACTED]}
+    assert without_secrets(config) == expected
+    assert without_secrets("amqp://me:a/b@c@host").count("a/b") == 0
