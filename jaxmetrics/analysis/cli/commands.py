@@ -18,6 +18,7 @@ from jaxmetrics.analysis.page.document import to_html
 from jaxmetrics.analysis.plot.comparison import plot_comparison
 from jaxmetrics.analysis.plot.curves import plot_runs
 from jaxmetrics.analysis.status.watching import Watcher
+from jaxmetrics.results.text import printable
 
 
 def _status(**options: Any) -> None:
@@ -25,7 +26,8 @@ def _status(**options: Any) -> None:
     from jaxmetrics.analysis.status.terminal import follow_status, print_status
 
     watcher = Watcher(options["runs"], options["step"] or "step", _where(options["where"]))
-    (follow_status if options["follow"] else print_status)(watcher, options["keys"])
+    show = follow_status if options["follow"] else print_status
+    show(watcher, options["keys"], options["lower_is_better"])
 
 
 def _html(out: str, **options: Any) -> None:
@@ -49,11 +51,17 @@ def _compare(**options: Any) -> None:
         output_file(out)
     scoring = {name: options[name] for name in ("key", "task", "last", "until", "score")}
     scoring |= {"by": options["by"] or ["run"], "normalize": _read_scores(options["normalize"])}
-    columns = {name: options[name] for name in ("baseline", "threshold", "all_intervals")}
+    columns = {
+        name: options[name]
+        for name in ("baseline", "threshold", "all_intervals", "lower_is_better", "interval")
+    }
     if columns["baseline"] and len(columns["baseline"]) == 1:
         (columns["baseline"],) = columns["baseline"]
     runs = _load(options)
-    print(FORMATS[options["format"]](compare(runs, **scoring, **columns)), end="")
+    table = compare(runs, **scoring, **columns)
+    print(FORMATS[options["format"]](table), end="")
+    if options["format"] == "csv":  # which has no place for a remark
+        print(printable(str(table.columns.name)), file=sys.stderr)
     for kind, out in pictures.items():
         plot_comparison(runs, kind=kind, out=out, **scoring)  # type: ignore[arg-type]
         print(f"Saved {out}", file=sys.stderr)  # the output holds only the table
@@ -96,7 +104,8 @@ def _read_scores(given: str | None) -> Any:
         return json.loads(Path(given).expanduser().read_bytes())
     except FileNotFoundError:
         raise ValueError(
-            f"--normalize takes two scores, such as 0,-1, or a JSON file. There is no file {given}."
+            "--normalize takes two scores, such as 0,500, or a JSON file. "
+            f"There is no file {given}."
         ) from None
     except ValueError as error:
         raise ValueError(f'{given} is not JSON like {{"task": [low, high]}}: {error}') from error

@@ -2,6 +2,7 @@
 
 import argparse
 
+from jaxmetrics.analysis.compare.bootstrap import INTERVALS
 from jaxmetrics.analysis.compare.tables import FORMATS
 
 
@@ -10,10 +11,10 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="jaxmetrics", description="Tools for logged runs.")
     commands = whole.add_subparsers(dest="command", required=True)
     for name, job, adders in [
-        ("status", "show which runs are alive, have ended or have diverged", [_status]),
+        ("status", "show which runs are alive, have ended or have diverged", [_status, _direction]),
         ("html", "make one page with the runs' status and curves", [_groups, _panels, _page]),
         ("plot", "draw the learning curves of runs", [_groups, _panels, _picture]),
-        ("compare", "print a table of the runs' scores", [_groups, _scores]),
+        ("compare", "print a table of the runs' scores", [_groups, _scores, _direction]),
     ]:
         command = commands.add_parser(name, help=job, description=f"{job.capitalize()}.")
         for add_options in (_runs, *adders):
@@ -60,10 +61,22 @@ def _status(parser: argparse.ArgumentParser) -> None:
         dest="keys",
         default=[],
         metavar="K",
-        help="a key whose newest value to show; may be repeated (default: the first return or "
-        "accuracy, and the first loss)",
+        help="a key or a pattern whose newest values to show; may be repeated, and the first sorts "
+        "the runs (default: the first return or accuracy, and the first loss)",
     )
     add("--follow", action="store_true", help="redraw as the logs grow, until Ctrl-C")
+
+
+def _direction(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    for flag, is_lower in {"--lower-is-better": True, "--higher-is-better": False}.items():
+        add(
+            flag,
+            action="store_const",
+            const=is_lower,
+            dest="lower_is_better",
+            help="by default, the key's name says which way is better",
+        )
 
 
 def _groups(parser: argparse.ArgumentParser) -> None:
@@ -117,12 +130,12 @@ def _page(parser: argparse.ArgumentParser) -> None:
 
 def _scores(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--key", required=True, metavar="K", help="the curve to score; higher is better")
+    add("--key", required=True, metavar="K", help="the curve to score")
     add(
         "--score",
         choices=["last", "best"],
         default="last",
-        help="score the end of training, or each run's highest point (default: %(default)s)",
+        help="score the end of training, or each run's best point (default: %(default)s)",
     )
     add(
         "--last",
@@ -135,7 +148,7 @@ def _scores(parser: argparse.ArgumentParser) -> None:
     add(
         "--normalize",
         metavar="LOW,HIGH|FILE",
-        help="the scores that become 0 and 1, such as 0,-1 for a loss, or a JSON file with those "
+        help="the scores that become 0 and 1, such as 0,500, or a JSON file with those "
         'of each task: {"task": [low, high], ...}',
     )
     add(
@@ -149,6 +162,12 @@ def _scores(parser: argparse.ArgumentParser) -> None:
         "--all-intervals",
         action="store_true",
         help="adds optimality_gap, and intervals for it, mean, median and p_better",
+    )
+    add(
+        "--interval",
+        choices=INTERVALS,
+        default="calibrated",
+        help="percentile is rliable's, and too narrow with few seeds (default: %(default)s)",
     )
     add("--format", choices=FORMATS, default="terminal", help="default: %(default)s")
     add("--intervals", metavar="FILE", help="also draw the intervals to this picture")

@@ -9,11 +9,9 @@ from jaxmetrics.analysis.compare.scores import Scored, Scores, Scoring
 from jaxmetrics.analysis.load import groups
 from jaxmetrics.analysis.load.loading import Runs, load_runs
 from jaxmetrics.analysis.load.problems import first_nonfinite
-from jaxmetrics.analysis.load.roles import better_sign
 from jaxmetrics.analysis.load.run import LoadedRun, first_few, named
 from jaxmetrics.analysis.load.selection import RUN, entry_names
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
-from jaxmetrics.results.record import SEED
 from jaxmetrics.runs.logs import skipped_values
 
 
@@ -29,27 +27,23 @@ def score_rows(
     compared, key = _runs_of(loaded, as_key(key), by)
 
     tasks = groups.by_task(compared, task)
+    lower_is_better = scoring.is_lower_better(key, tasks)
     scored = {
         id(each.run): each
         for name, members in tasks.items()
-        for each in scoring.score_task(members, key, name)
+        for each in scoring.score_task(members, key, name, lower_is_better)
     }
     window = scoring.window(next(iter(tasks.values())))
     grouped = groups.group_runs(compared, by, task)
     rows = {}
     for group in sorted(grouped, key=groups.order):
         own = groups.by_task(grouped[group], task)
-        rows[group] = Scores([[scored[id(run)] for run in own.get(name, [])] for name in tasks])
+        of_tasks = [[scored[id(run)] for run in own.get(name, [])] for name in tasks]
+        rows[group] = Scores(of_tasks, lower_is_better, scoring.interval)
         _warn_of_gaps(groups.label(group, by), rows[group], key, list(tasks), window)
     _warn_of_nonfinite(loaded, scoring.until)
     in_window = [row for row in rows.values() if not _is_out_of_window(row)]
     _warn_of_short_logs(in_window, key, scoring)
-    if scoring.score == "best" and scoring.normalize is None and better_sign(key) < 0:
-        warnings.warn(
-            f"{key!r} looks like a loss, but its highest point is scored as its best. To score "
-            "the lowest, pass normalize=(0, -1) or --normalize 0,-1.",
-            stacklevel=1,
-        )
     return by, rows
 
 
@@ -67,7 +61,7 @@ def _runs_of(runs: Sequence[LoadedRun], key: str, by: Sequence[str]) -> tuple[li
     having = [run for run in runs if has_key(run)]
     their_keys = set().union(*(run.log.curves for run in having))
     # A run named "train" beside one named "eval", with the same seed, is part of one training.
-    covered = {frozenset(run.config.items()) for run in having if SEED in run.config}
+    covered = {frozenset(run.config.items()) for run in having if run.seeds}
     kept: list[LoadedRun] = []
     unrelated: list[LoadedRun] = []
     for run in runs:
@@ -105,11 +99,8 @@ def _warn_of_gaps(
             f"{window[1]:,}, so it has no score. Its runs are {_named(scores.runs)}. Choose other "
             "steps with until and last."
         )
-    elif fewest < most:
-        message = (
-            f"{group!r} has from {fewest} to {most} runs of each task, so its interquartile mean "
-            f"leans toward the tasks with more. It has the fewest of {thinnest}."
-        )
+    elif fewest == 1 < most and scores.interval == "calibrated":
+        message = f"{group!r} has only one run of the task {thinnest}, so it has no interval."
     else:
         return
     warnings.warn(message, stacklevel=1)
@@ -152,7 +143,7 @@ def _warn_of_short_logs(rows: Sequence[Scores], key: str, scoring: Scoring) -> N
     if late := [run for run in runs if run.starts_late]:
         warnings.warn(
             f"{len(late):,} run(s) start logging {key!r} later than the others: {_named(late)}. In "
-            "curve_mean, their missing steps count as the lowest value that the others had there.",
+            "curve_mean, their missing steps count as the worst value that the others had there.",
             stacklevel=1,
         )
 

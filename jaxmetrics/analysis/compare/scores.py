@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxmetrics.analysis.compare.bootstrap import Interval, check_interval
+from jaxmetrics.analysis.load.problems import first_nonfinite
+from jaxmetrics.analysis.load.roles import direction_text, is_lower_better
 from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.analysis.load.selection import matching
 from jaxmetrics.runs.logs import Curve, skipped_values
@@ -33,6 +36,13 @@ class Scores(NamedTuple):
     """One group's runs, in a list for each task. A task that it never ran has an empty list."""
 
     tasks: list[list[Scored]]
+    lower_is_better: bool  # of the scores, which `normalize` may have turned around
+    interval: Interval
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes higher scores better."""
+        return -1 if self.lower_is_better else 1
 
     @property
     def strata(self) -> list[np.ndarray]:
@@ -51,7 +61,7 @@ class Scores(NamedTuple):
 
     @property
     def nonfinite(self) -> int:
-        """The runs in which the key had a non-finite value."""
+        """The runs in which any key had a non-finite value."""
         return sum(run.has_nonfinite for run in self.runs)
 
     @property
@@ -68,8 +78,11 @@ class Scoring:
     last: float
     until: int | None
     normalize: Normalize
+    lower_is_better: bool | None = None
+    interval: Interval = "calibrated"
 
     def __post_init__(self) -> None:
+        check_interval(self.interval)
         if self.score not in ("last", "best"):
             raise ValueError(f"score is 'last' or 'best', but got {self.score!r}.")
         if not 0 < self.last <= 1:
@@ -86,38 +99,54 @@ class Scoring:
             return -math.inf, end
         return math.floor(end * (1 - Fraction(str(self.last)))), end
 
-    def score_task(self, runs: Sequence[LoadedRun], key: str, task: Any) -> list[Scored]:
+    def is_lower_better(self, key: str, tasks: Iterable[Any]) -> bool:
+        """Whether lower scores are better. A falling pair has made higher better already."""
+        is_turned = any(low > high for low, high in map(self._range, tasks))
+        return is_lower_better(key, self.lower_is_better) and not is_turned
+
+    def direction(self, key: str, scores: Scores) -> str:
+        """What was scored, and which way is better, such as `best loss: lower is better`."""
+        words = ["best"] * (self.score == "best") + ["normalized"] * (self.normalize is not None)
+        return direction_text(" ".join([*words, key]), scores.lower_is_better)
+
+    def score_task(
+        self, runs: Sequence[LoadedRun], key: str, task: Any, lower_is_better: bool
+    ) -> list[Scored]:
         """Scores all the runs of one task, of every group, since each is judged by the others."""
         (start, end), (low, high) = self.window(runs), self._range(task)
         logged = [run.log.curves.get(key, NO_POINTS) for run in runs]
         furthest = min(end, max(steps.max(initial=0) for steps, _ in logged))
         curves = [(x[x <= end], (y[x <= end] - low) / (high - low)) for x, y in logged]
         finite = [(x[np.isfinite(y)], y[np.isfinite(y)]) for x, y in curves]
-        floor = _lowest_so_far(finite)
+        best, worst = (np.minimum, np.maximum) if lower_is_better else (np.maximum, np.minimum)
+        floor = _worst_so_far(finite, worst)
         scored = []
         for run, (all_steps, _), curve, drawn in zip(runs, logged, curves, finite, strict=True):
             skipped = skipped_values(run.log.curves, key)[0]
-            skipped = skipped[skipped <= end]
             final = curve[1][curve[0] > start]
+            if not final.size:
+                score = math.nan
+            elif self.score == "best":  # a later divergence does not undo a good checkpoint
+                score = best.reduce(final)
+            else:
+                is_sound = np.isfinite(final).all() and not _diverged(
+                    curve, skipped[skipped <= end]
+                )
+                score = final.mean() if is_sound else math.nan
             curve_mean, missing = _curve_mean(drawn, floor)
+            nonfinite = first_nonfinite(run.log.curves)
             scored.append(
                 Scored(
                     run,
-                    self._score(final, curve, skipped) if final.size else math.nan,
+                    score if math.isfinite(score) else math.nan,
                     drawn,
                     curve_mean,
                     is_incomplete=not final.size or _stopped_early(all_steps, furthest),
-                    has_nonfinite=bool(skipped.size or np.isinf(curve[1]).any()),
+                    has_nonfinite=nonfinite is not None and nonfinite.step <= end,
                     starts_late=missing > _NOTABLE_SHARE,
                 )
             )
         return scored
-
-    def _score(self, final: np.ndarray, curve: Curve, skipped: np.ndarray) -> float:
-        if self.score == "best":  # a later divergence does not undo a checkpoint that was good
-            return final.max() if np.isfinite(final.max()) else math.nan
-        is_sound = np.isfinite(final).all() and not _diverged(curve, skipped)
-        return final.mean() if is_sound else math.nan
 
     def _range(self, task: Any) -> tuple[float, float]:
         """The scores of a task that become 0 and 1."""
@@ -139,20 +168,20 @@ class Scoring:
         return low, high
 
 
-def _lowest_so_far(curves: Sequence[Curve]) -> Curve:
-    """The lowest value that any curve has had by each step, as far as the last one's start."""
+def _worst_so_far(curves: Sequence[Curve], worst: np.ufunc) -> Curve:
+    """The worst value that any curve has had by each step, as far as the last one's start."""
     latest = max((steps[0] for steps, _ in curves if steps.size), default=0)
     early = [(steps[steps < latest], values[steps < latest]) for steps, values in curves]
     steps, values = map(np.concatenate, zip(*early, strict=True))
     order = np.argsort(steps)
-    return steps[order], np.minimum.accumulate(values[order])
+    return steps[order], worst.accumulate(values[order])
 
 
 def _curve_mean(curve: Curve, floor: Curve) -> tuple[float, float]:
     """A curve's mean height, and the share of its steps that are missing from the start.
 
     A log that starts late lacks the steps at which the run was still bad, which would flatter it.
-    So those steps count as the lowest value that the task's other runs logged there.
+    So those steps count as the worst value that the task's other runs logged there.
     """
     steps, values = curve
     if not steps.size:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rich.cells import cell_len
-
+from jaxmetrics._extras import require
 from jaxmetrics.analysis.compare.aggregates import interval_columns
 from jaxmetrics.results.text import printable
 from jaxmetrics.runs.formats.csv import as_text
@@ -46,21 +45,12 @@ _LATEX_HEADINGS = {
 
 def as_terminal(table: "DataFrame") -> str:
     """Aligned columns. No cell is ever cut or wrapped, however narrow the terminal."""
-    header, *rows = _aligned(_cells(table, printable), table.index.nlevels)
-    rule = ["-" * cell_len(cell) for cell in header]
-    return "".join("  ".join(row) + "\n" for row in [header, rule, *rows])
+    return _tabulated(table, "simple", printable)
 
 
 def as_markdown(table: "DataFrame") -> str:
     """A table as GitHub renders it."""
-    labels = table.index.nlevels
-    cells = _cells(table, lambda text: _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text)))
-    header, *rows = _aligned(cells, labels)
-    rule = [
-        ":".ljust(max(2, cell_len(cell)), "-")[:: 1 if at < labels else -1]
-        for at, cell in enumerate(header)
-    ]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
+    return _tabulated(table, "pipe", lambda text: _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text)))
 
 
 def as_csv(table: "DataFrame") -> str:
@@ -83,13 +73,23 @@ def as_latex(table: "DataFrame") -> str:
     header[labels:] = [_LATEX_HEADINGS[name] for name in header[labels:]]
     for row in rows:
         row[labels:] = map(_latex_number, row[labels:])
-    lines = [" & ".join(row) + r" \\" for row in _aligned([header, *rows], labels)]
+    lines = [" & ".join(row) + r" \\" for row in [header, *rows]]
     begin = rf"\begin{{tabular}}{{{'l' * labels}{'r' * (len(header) - labels)}}}"
     body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
-    return "\n".join([begin, *body, r"\end{tabular}", ""])
+    remark = f"% {printable(str(table.columns.name))}"
+    return "\n".join([begin, *body, r"\end{tabular}", remark, ""])
 
 
 FORMATS = {"terminal": as_terminal, "markdown": as_markdown, "csv": as_csv, "latex": as_latex}
+
+
+def _tabulated(table: "DataFrame", style: str, escape: Callable[[str], str]) -> str:
+    """The table, and a line that says which direction is better."""
+    tabulate = require("tabulate", install="tabulate", purpose="Printing a table").tabulate
+    header, *rows = _cells(table, escape)
+    sides = ["left" if at < table.index.nlevels else "right" for at in range(len(header))]
+    text = tabulate(rows, header, style, colalign=sides, disable_numparse=True)
+    return f"{text}\n\n{escape(str(table.columns.name))}\n"
 
 
 def _rows(table: "DataFrame") -> list[tuple[tuple[Any, ...], list[Any]]]:
@@ -133,17 +133,6 @@ def _score_format(table: "DataFrame") -> str:
 
 def _number(value: float, spec: str) -> str:
     return "-" if math.isnan(value) else "never" if math.isinf(value) else format(value, spec)
-
-
-def _aligned(rows: list[list[str]], labels: int) -> list[list[str]]:
-    """Pads labels on the right, and numbers on the left."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(at: int, cell: str) -> str:
-        padding = " " * (widths[at] - cell_len(cell))
-        return cell + padding if at < labels else padding + cell
-
-    return [[padded(at, cell) for at, cell in enumerate(row)] for row in rows]
 
 
 def _latex_text(text: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmetrics.analysis.load.names import experiment_of, seed_in, unseeded_apart
-from jaxmetrics.analysis.load.run import LoadedRun, hashable
+from jaxmetrics.analysis.load.run import JOB_SEED, LoadedRun, hashable, is_seed
 from jaxmetrics.core.keys import join
 from jaxmetrics.results.record import SEED
 from jaxmetrics.runs import storage
@@ -90,7 +90,7 @@ def _runs_under(
             continue
         if label is None:
             experiment = experiment_of(name, own) or experiment_of(root_name, own)
-            experiment = experiment or (root_name if own <= {SEED} else root.parent.name)
+            experiment = experiment or (root_name if all(map(is_seed, own)) else root.parent.name)
         else:
             experiment = join(label, experiment_of(source.name, own))
         runs.append(dataclasses.replace(run, experiment=experiment, config=config, own_entries=own))
@@ -100,11 +100,12 @@ def _runs_under(
 def _entries(stored: StoredConfig | None, name: str) -> tuple[dict[str, Any], frozenset[str]]:
     """A run's config, and which of the entries are its own."""
     config, own = (dict(stored.config), dict(stored.run_config)) if stored else ({}, {})
-    # Under `vmap`, a run's index is its seed, whatever seed the whole job was given.
     run = stored.run if stored else None
     index = seed_in(run) if isinstance(run, str) else run
-    if index is not None:
-        own.setdefault(SEED, index)
-    elif (seed := seed_in(name)) is not None:
-        own.setdefault(SEED, config.get(SEED, seed))
+    seed = seed_in(name) if index is None else index
+    if seed is not None and not any(map(is_seed, own)):
+        entry = next((entry for entry in config if entry.lower() == SEED), SEED)
+        if index is not None and entry in config:  # under `vmap`, a run's index is its seed
+            config[JOB_SEED] = config.pop(entry)
+        own[entry] = config.get(entry, seed)
     return {name: hashable(value) for name, value in (config | own).items()}, frozenset(own)

@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxmetrics.analysis.load.frames import CONFIG
-from jaxmetrics.analysis.load.run import LoadedRun, named
+from jaxmetrics.analysis.load.run import LoadedRun, is_seed, named
 from jaxmetrics.analysis.load.selection import RUN, value_of
-from jaxmetrics.results.record import SEED
 
 Group = tuple[Any, ...]  # a value for each entry of `by`
 
 
 def swept_entries(runs: Sequence[LoadedRun], task: str | None) -> list[str]:
     """The entries of the runs' own configs that vary, apart from the seed and the task."""
-    own = set().union(*(run.own_entries for run in runs)) - {SEED, task}
+    own = set().union(*(run.settings for run in runs)) - {task}
     return [name for name in differing_entries(runs) if name in own]
 
 
@@ -34,7 +33,7 @@ def group_runs(
     groups = collections.defaultdict(list)
     for run in runs:
         values = [value_of(run, name) for name in by]
-        if RUN not in by and run.config.keys().isdisjoint(by) and run.own_entries <= {SEED, task}:
+        if RUN not in by and run.config.keys().isdisjoint(by) and run.settings <= {task}:
             values[0] = run.experiment
         groups[tuple(values)].append(run)
     for group, members in groups.items():
@@ -75,7 +74,8 @@ def _values(runs: Sequence[LoadedRun], name: str) -> dict[Any, LoadedRun]:
 
 
 def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
-    differing = [name for name in differing_entries(runs) if name != SEED]
+    """Raises unless the runs can be seeds of one experiment."""
+    differing = [name for name in differing_entries(runs) if not is_seed(name)]
     for name in differing:
         if any(name in run.own_entries for run in runs):
             (first, one), (second, other), *_ = _values(runs, name).items()
@@ -84,7 +84,8 @@ def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
                 f"{named([one, other])} do, so they are not seeds of one experiment. Add {name!r} "
                 "to by, make it the task, or choose runs with --where or from read_runs' frame."
             )
-    if differing:
+    _check_seeds_differ(runs, group)
+    if differing:  # a job's config often holds a host's name or a date
         warnings.warn(
             f"The runs of {group!r} are pooled, though their jobs' configs differ in "
             f"{', '.join(map(repr, differing))}, as those of "
@@ -92,26 +93,39 @@ def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
             "result.",
             stacklevel=1,
         )
-    elif doubt := _doubtful_seeds(runs):
-        one, other, reason = doubt
-        warnings.warn(
-            f"The runs {one.name!r} and {other.name!r} are pooled as {group!r}, though {reason}. "
-            f"Add {RUN!r} to by if they are different experiments.",
-            stacklevel=1,
-        )
+    _check_names_agree(runs, group)
 
 
-def _doubtful_seeds(runs: Sequence[LoadedRun]) -> tuple[LoadedRun, LoadedRun, str] | None:
-    """Two runs that may not be seeds of one experiment, such as `train` and `eval`, and why."""
-    if len({run.experiment for run in runs}) == 1:
-        return None
-    seeds = {run.config[SEED]: run for run in runs if SEED in run.config}
-    # Names that differ only in their digits, as `trial1` and `trial2` or two dates do, are repeats.
-    stems = {re.sub(r"\d+", "", run.experiment): run for run in runs}
+def _check_seeds_differ(runs: Sequence[LoadedRun], group: str) -> None:
+    first_with: dict[frozenset[tuple[str, Any]], LoadedRun] = {}
     for run in runs:
-        if (twin := seeds.get(run.config.get(SEED), run)) is not run:
-            return run, twin, f"both have seed {run.config[SEED]!r}"
-        if SEED not in run.config and len(stems) > 1:
-            del stems[re.sub(r"\d+", "", run.experiment)]
-            return run, stems.popitem()[1], f"the first has no config entry {SEED!r}"
-    return None
+        if run.seeds and first_with.setdefault(run.seeds, run) is not run:
+            twins = [first_with[run.seeds], run]
+            seed = ", ".join(f"{name}={value!r}" for name, value in sorted(run.seeds))
+            names = [name for name in differing_entries(twins) if not is_seed(name)]
+            if names:
+                remedy = f"They differ in {', '.join(map(repr, names))}. Add to by what matters"
+            else:
+                remedy = f"Only their names differ. Add {RUN!r} to by, give each job its own seed"
+            raise ValueError(
+                f"{group!r} has {seed} twice, in {named(twins)}, so its runs are not seeds of one "
+                f"experiment. {remedy}, or leave one out."
+            )
+
+
+def _check_names_agree(runs: Sequence[LoadedRun], group: str) -> None:
+    """Refuses runs such as `train` and `eval`, which have no seed and differ only in their names.
+
+    Names that differ only in their digits, as `trial1` and `trial2` or two dates do, are repeats.
+    """
+    first_with: dict[frozenset[tuple[str, Any]], LoadedRun] = {}
+    for run in sorted(runs, key=lambda run: not run.seeds):
+        settings = frozenset(item for item in run.config.items() if not is_seed(item[0]))
+        other = first_with.setdefault(settings, run)
+        stems = {re.sub(r"\d+", "", each.experiment) for each in (run, other)}
+        if len(stems) > 1 and not run.seeds:
+            raise ValueError(
+                f"{group!r} has {named([other, run])}, but {run.name!r} has no seed, so they may "
+                f"be different experiments. Add {RUN!r} to by. If they are seeds of one, fill in "
+                f"the column '{CONFIG}seed' of the frame from read_runs."
+            )

@@ -1,16 +1,16 @@
 """What a run's name tells: its seed, and the experiment that it is a seed of."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from jaxmetrics.analysis.load.run import LoadedRun
+from jaxmetrics.analysis.load.run import LoadedRun, is_seed
 from jaxmetrics.core.keys import join
-from jaxmetrics.results.record import SEED
 
 # `seed_3` and `ppo_seed_3` are ours. Other tools' runs are often named `seed3` or `ppo-seed=3`.
-_SEED = re.compile(r"(?:\A|[/_,-])seed[_=-]?(-?[0-9]+)(?=/|\Z)")
+_SEED = re.compile(r"(?:\A|[/_,-])seed[_=-]?(-?[0-9]+)(?=/|\Z)", re.IGNORECASE)
 
 
 def seed_in(name: str) -> int | None:
@@ -36,10 +36,11 @@ def unseeded_apart(runs: list[LoadedRun]) -> list[LoadedRun]:
 
     Such a run is often a log of the whole job, and must not be pooled as one more seed.
     """
-    seeded = {run.experiment for run in runs if SEED in run.own_entries}
+    has_seed = [any(map(is_seed, run.own_entries)) for run in runs]
+    seeded = {run.experiment for run in itertools.compress(runs, has_seed)}
     return [
         dataclasses.replace(run, experiment=f"{run.experiment} (no seed)")
-        if run.experiment in seeded and SEED not in run.own_entries
+        if run.experiment in seeded and not is_seeded
         else run
-        for run in runs
+        for run, is_seeded in zip(runs, has_seed, strict=True)
     ]

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxmetrics.results.record import SEED
 from jaxmetrics.runs.finding import Source
 from jaxmetrics.runs.logs import Curve, Log, empty_log
 
 NO_POINTS: Curve = np.empty(0, np.int64), np.empty(0)
+JOB_SEED = "job_seed"  # the config entry for a job's seed, where each of its runs has its own too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +41,25 @@ class LoadedRun:
     read_at: float = dataclasses.field(default_factory=time.time)
 
     @property
+    def seeds(self) -> frozenset[tuple[str, Any]]:
+        """The entries of its config that are seeds."""
+        return frozenset((name.lower(), x) for name, x in self.config.items() if is_seed(name))
+
+    @property
+    def settings(self) -> frozenset[str]:
+        """Its own entries, apart from the seeds."""
+        return frozenset(name for name in self.own_entries if not is_seed(name))
+
+    @property
     def last_step(self) -> int:
         """The step of its last record of any key."""
         steps = self.log.times[0]
         return int(steps[-1]) if steps.size else 0
+
+
+def is_seed(entry: str) -> bool:
+    """Whether a config entry is a seed, in any case."""
+    return entry.lower() in (SEED, JOB_SEED)
 
 
 def first_few(items: Iterable[str], most: int = 3) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 from jaxmetrics.analysis.load.frames import CONFIG
 from jaxmetrics.analysis.load.run import LoadedRun, first_few, hashable
 from jaxmetrics.core.keys import Key, as_key, is_under, suggestion
+from jaxmetrics.core.patterns import selects
+from jaxmetrics.results.layers import in_number_order
 from jaxmetrics.runs.configs import is_same
 
 RUN = "run"  # stands for the run's name without its seed and config, wherever an entry can
@@ -28,10 +30,12 @@ def entry_names(runs: Sequence[LoadedRun], names: str | Iterable[str]) -> list[s
 
 
 def keys_under(wanted: Key | Iterable[Key], known: set[str]) -> list[str]:
-    """The keys that the user named, each followed by all that are nested under it."""
+    """The keys that the user's names or patterns fit, with all that are nested under them."""
     chosen = []
     for key in map(as_key, [wanted] if isinstance(wanted, str | int) else wanted):
-        if not (found := sorted(each for each in known if is_under(each, key))):
+        fits = selects if "*" in key else is_under
+        found = sorted((each for each in known if fits(each, key)), key=in_number_order)
+        if not found:
             raise KeyError(
                 f"No run has a curve {key!r}. {suggestion(key, known)} "
                 "Images, histograms, series and texts are not curves."

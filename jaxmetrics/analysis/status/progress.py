@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmetrics.analysis.load.problems import NonFinite, first_nonfinite
-from jaxmetrics.analysis.load.roles import better_sign
-from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun, in_number_order
+from jaxmetrics.analysis.load.roles import is_lower_better
+from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.core.keys import NONFINITE, is_under
+from jaxmetrics.results.layers import in_number_order
 from jaxmetrics.runs.logs import Curve, Curves, Log, skipped_values
 from jaxmetrics.runs.outcomes import StoredOutcome
 
@@ -91,16 +92,17 @@ class Progress:
         return "; ".join(parts)
 
 
-def ranked(rows: Sequence[Status], keys: Sequence[str]) -> list[Status]:
+def ranked(
+    rows: Sequence[Status], keys: Sequence[str], lower_is_better: bool | None = None
+) -> list[Status]:
     """The rows with a problem or a worrying state, and then the rest, with the leaders first.
 
-    The first of the table's `keys` says who leads, if its name tells which way is better.
-    Otherwise the rows go by name, with `seed_2` before `seed_10`.
+    The first of the table's `keys` says who leads. Ties go by name, with `seed_2` before `seed_10`.
     """
-    sign = better_sign(keys[0]) if keys else 0
+    sign = -1 if keys and is_lower_better(keys[0], lower_is_better) else 1
 
     def place(row: Status) -> tuple[bool, bool, float, str]:
-        value = row.values.get(keys[0], math.nan) if sign else math.nan
+        value = row.values.get(keys[0], math.nan) if keys else math.nan
         rank = -sign * value if math.isfinite(value) else math.inf
         return not row.problem, row.state not in WORRYING, rank, in_number_order(row.run.name)
 

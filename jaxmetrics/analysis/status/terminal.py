@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxmetrics.analysis.load.loading import cause_of
+from jaxmetrics.analysis.load.roles import direction_text, is_lower_better, role_of
 from jaxmetrics.analysis.load.selection import keys_under
 from jaxmetrics.analysis.plot.default_keys import leading_keys
 from jaxmetrics.analysis.status import cells
@@ -29,28 +30,29 @@ _COLOURS = {"failed": "red", "stalled": "red", "interrupted": "yellow", "open": 
 
 
 class Look(NamedTuple):
-    """The rows, the keys to show, and what went wrong in getting them."""
+    """The rows in order, the keys to show, which way the first is better, and what went wrong."""
 
     rows: list[Status]
     keys: list[str]
+    direction: str = ""
     note: str = ""
 
 
-def print_status(watcher: Watcher, keys: Sequence[str]) -> None:
+def print_status(watcher: Watcher, keys: Sequence[str], lower_is_better: bool | None) -> None:
     """Prints the table once. With no `keys`, it shows the first return or accuracy, and loss."""
-    columns = _columns(rows := watcher.look(), keys)
-    look, console = Look(ranked(rows, columns), columns), _console()
+    rows, console = watcher.look(), _console()
+    look = _in_order(rows, _columns(rows, keys), lower_is_better)
     console.print(_report(look, console.width, len(rows), len(rows)))
 
 
-def follow_status(watcher: Watcher, keys: Sequence[str]) -> None:
+def follow_status(watcher: Watcher, keys: Sequence[str], lower_is_better: bool | None) -> None:
     """Redraws the table until Ctrl-C. A pipe gets a line for each run that has changed instead."""
     console = _console()
     showing = _redrawing(console) if console.is_interactive else contextlib.nullcontext(_Lines())
     with contextlib.suppress(KeyboardInterrupt), showing as show:
         while True:
             start = time.monotonic()
-            show(look_patiently(watcher, keys))
+            show(look_patiently(watcher, keys, lower_is_better))
             wait = _WAIT_PER_SECOND_OF_LOOKING * (time.monotonic() - start)
             time.sleep(min(max(_LEAST_WAIT, wait), _LONGEST_WAIT))
 
@@ -63,22 +65,33 @@ def _console() -> Console:
 
 
 def _columns(rows: Sequence[Status], keys: Sequence[str]) -> list[str]:
-    return keys_under(keys, keys_of(rows)) if keys else leading_keys(keys_of(rows))
+    """The keys under each one that was asked for, with `loss/mean` ahead of `loss/count`."""
+    known = keys_of(rows)
+    columns = [column for key in keys for column in sorted(keys_under(key, known), key=role_of)]
+    return list(dict.fromkeys(columns)) if keys else leading_keys(known)
 
 
-def look_patiently(watcher: Watcher, keys: Sequence[str]) -> Look:
+def _in_order(rows: Sequence[Status], keys: list[str], lower_is_better: bool | None) -> Look:
+    look = Look(ranked(rows, keys, lower_is_better), keys)
+    if not keys or len(rows) == 1:
+        return look
+    direction = direction_text(keys[0], is_lower_better(keys[0], lower_is_better))
+    return look._replace(direction=f"Sorted by {direction}")
+
+
+def look_patiently(watcher: Watcher, keys: Sequence[str], lower_is_better: bool | None) -> Look:
     """Looks once. An error becomes a note, since its cause may pass: the jobs may be in a queue."""
     try:
         rows = watcher.look()
     except (KeyError, OSError, ValueError) as error:
-        return Look([], [], f"Waiting. {cause_of(error)}")
+        return Look([], [], note=f"Waiting. {cause_of(error)}")
     columns, note = [] if keys else _columns(rows, keys), ""
     for key in keys:
         try:
             columns += _columns(rows, [key])
         except KeyError as error:
             note = cause_of(error)
-    return Look(ranked(rows, columns), columns, note)
+    return _in_order(rows, columns, lower_is_better)._replace(note=note)
 
 
 @contextlib.contextmanager
@@ -128,6 +141,7 @@ def _report(look: Look, width: int, most_rows: int, most_problems: int) -> Rende
     rows, troubled = look.rows[:most_rows], [row for row in look.rows if row.problem]
     hidden = len(look.rows) - len(rows)
     lines = [(f"... and {hidden:,} more", "dim")] * bool(hidden)
+    lines += [(look.direction, "dim")] * bool(look.direction)
     lines += [(summary(look.rows), "bold")]
     lines += [(f"{row.run.name}: {row.problem}", "red") for row in troubled[:most_problems]]
     lines += [(look.note, "yellow")] * bool(look.note)

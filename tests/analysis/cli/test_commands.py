@@ -24,12 +24,13 @@ def sweep(tmp_path, monkeypatch):
                 log("runs", points, run_config={"lr": lr, "env": env, "seed": seed})
     (tmp_path / "scores.json").write_text(json.dumps({"pong": [0, 10], "boxing": [0, 1000]}))
     options = "--key return --by lr --task env --normalize scores.json --baseline 1e-3"
-    return ["compare", "runs", *options.split(), "--threshold", "1"]
+    return ["compare", "runs", *options.split(), "--threshold", "1", "--interval=percentile"]
 
 
 def test_table_in_the_terminal(sweep, capsys):
     assert main([*sweep, "--intervals", "i.png", "--profile", "p.png", "--curves", "c.svg"]) == 0
-    header, _, *rows = capsys.readouterr().out.splitlines()
+    header, _, *rows, _, direction = capsys.readouterr().out.splitlines()
+    assert direction == "normalized return: higher is better"
     assert header.split()[:4] == ["lr", "runs", "iqm", "interval"]
     assert [" ".join(row.split()) for row in rows] == [
         "0.001 4 0.250 [0.200, 0.300] 0.250 0.250 0.200 0 0 0.50 never",
@@ -41,7 +42,7 @@ def test_table_in_the_terminal(sweep, capsys):
 
 def test_best_scores_with_all_intervals(sweep, capsys):
     assert main([*sweep, "--score", "best", "--all-intervals"]) == 0
-    header, _, row, _ = (" ".join(row.split()) for row in capsys.readouterr().out.splitlines())
+    header, _, row, *_ = (" ".join(row.split()) for row in capsys.readouterr().out.splitlines())
     assert header == (
         "lr runs iqm interval mean interval median interval optimality_gap interval curve_mean "
         "incomplete nonfinite best_step p_better interval steps_to_threshold"
@@ -71,7 +72,7 @@ def test_where(tmp_path, capsys, where, seeds):
         log(tmp_path / f"job_{seed}", {1: 1}, config=config)
     where = [f"--where={condition}" for condition in where]
     assert main(["compare", str(tmp_path), "--key=return", "--by=seed", *where]) == 0
-    assert [int(row.split()[0]) for row in capsys.readouterr().out.splitlines()[2:]] == seeds
+    assert [int(row.split()[0]) for row in capsys.readouterr().out.splitlines()[2:-2]] == seeds
 
 
 @pytest.mark.parametrize("condition", ["seed", "seed!=2", "lr>=0.1"])
@@ -91,14 +92,20 @@ def test_where_lists_the_values_in_order(tmp_path, capsys):
 def test_the_best_of_a_loss(tmp_path, capsys):
     log(tmp_path, {1: 9, 2: 2, 3: 4}, key="loss")
     best = ["compare", str(tmp_path), "--key=loss", "--score=best", "--format=csv"]
-    assert main(best) == 0
-    assert "'loss' looks like a loss, but its highest point" in capsys.readouterr().err
-    for pair in ("0,-1", "(0, -1)", "[0, -1]"):
-        assert main([*best, "--normalize", pair]) == 0
+    for options, score, direction in [
+        ([], 2, "best loss: lower"),
+        (["--higher-is-better"], 9, "best loss: higher"),
+        (["--normalize", "0,-1"], -2, "best normalized loss: higher"),
+        (["--normalize", "(0, -1)"], -2, "best normalized loss: higher"),
+    ]:
+        assert main([*best, *options]) == 0
         out, err = capsys.readouterr()
-        assert (pd.read_csv(io.StringIO(out)).iqm.item(), err) == (-2, "")
+        assert (pd.read_csv(io.StringIO(out)).iqm.item(), err) == (
+            score,
+            f"{direction} is better\n",
+        )
     assert main([*best, "--normalize", "loss"]) == 1
-    assert "takes two scores, such as 0,-1, or a JSON file" in capsys.readouterr().err
+    assert "takes two scores, such as 0,500, or a JSON file" in capsys.readouterr().err
 
 
 def test_repeats(tmp_path, capsys):
@@ -127,11 +134,18 @@ def test_csv_holds_the_frame(sweep, capsys):
     assert main([*sweep, "--format", "csv"]) == 0
     text = io.StringIO(capsys.readouterr().out)
     ranges = {"pong": (0, 10), "boxing": (0, 1000)}
-    options = {"by": "lr", "task": "env", "baseline": 0.001, "threshold": 1}
+    options = {
+        "by": "lr",
+        "task": "env",
+        "baseline": 0.001,
+        "threshold": 1,
+        "interval": "percentile",
+    }
     pd.testing.assert_frame_equal(
         pd.read_csv(text, index_col="lr"),
         jm.compare("runs", "return", normalize=ranges, **options),
         rtol=1e-14,
+        check_names=False,
     )
 
 

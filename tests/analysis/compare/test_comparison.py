@@ -33,7 +33,7 @@ def compare(*runs, **options):
 @pytest.mark.parametrize("case", IQM_CASES, ids=["3 by 5", "5 by 7", "10 by 26"])
 def test_agrees_with_rliable(case):
     runs = score_frame({name: each["scores"] for name, each in case.items()})
-    table = compare(runs, task="env", baseline="a")
+    table = compare(runs, task="env", baseline="a", interval="percentile")
     for name, expected in case.items():
         row, (low, high) = table.loc[name], expected["interval"]
         for column in ("iqm", "mean", "median", "p_better"):
@@ -54,7 +54,7 @@ def chance_of_a_median_up_to(value, scores):
 @pytest.mark.parametrize("case", CASES, ids=["3 by 5", "5 by 7", "10 by 26"])
 def test_all_intervals_agree_with_rliable(case):
     runs = score_frame({name: each["scores"] for name, each in case.items()})
-    table = compare(runs, task="env", baseline="a", all_intervals=True)
+    table = compare(runs, task="env", baseline="a", all_intervals=True, interval="percentile")
     for name, expected in case.items():
         for column in (*STATISTICS, "p_better"):
             value, low, high = expected[column]
@@ -72,7 +72,7 @@ def test_all_intervals_agree_with_rliable(case):
                     assert chance_of_a_median_up_to(end + 1e-9, scores) > level - 0.004
             else:
                 assert ends == pytest.approx([low, high], abs=error)
-    plain = compare(runs, task="env", baseline="a")
+    plain = compare(runs, task="env", baseline="a", interval="percentile")
     assert list(plain) == ["runs", *SCORES, "incomplete", "nonfinite", "p_better"]
     pd.testing.assert_frame_equal(plain, table[list(plain)])
 
@@ -80,7 +80,10 @@ def test_all_intervals_agree_with_rliable(case):
 def test_all_intervals_of_one_task():
     scores = np.random.default_rng(0).normal(size=11)
     table = compare(
-        score_frame({"a": scores[:, None], "b": [[0]]}), baseline="b", all_intervals=True
+        score_frame({"a": scores[:, None], "b": [[0]]}),
+        baseline="b",
+        all_intervals=True,
+        interval="percentile",
     )
     expected = stats.bootstrap([scores], np.median, method="percentile", rng=0).confidence_interval
     assert table.loc["a", ["median_low", "median_high"]].tolist() == pytest.approx([*expected])
@@ -174,11 +177,66 @@ def test_the_best_loss_survives_a_later_divergence(points, score, step):
     np.testing.assert_equal([row.iqm, row.best_step], [score, step])
 
 
+@pytest.mark.parametrize(
+    ("key", "options", "direction"),
+    [
+        ("loss", {}, "loss: lower is better"),
+        ("size", {"lower_is_better": True}, "size: lower is better"),
+        ("loss", {"normalize": (0, 1)}, "normalized loss: lower is better"),
+        ("loss", {"score": "best"}, "best loss: lower is better"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*start logging")
+def test_a_loss_is_judged_as_its_negative_would_be(key, options, direction):
+    random = np.random.default_rng(0)
+    runs = pd.concat(
+        run_frame(f"{algo}{n}", {s: random.random() for s in range(30 * n, 99)}, algo=algo, seed=n)
+        for algo in "ab"
+        for n in range(3)
+    )
+    runs[key], runs["return"] = runs["return"], -runs["return"]
+    shared = {"by": "algo", "baseline": "a", "score": options.get("score", "last")}
+    table = jm.compare(runs, key, threshold=0.1, **shared | options)
+    mirrored = jm.compare(runs, "return", threshold=-0.1, **shared)
+    mirrored[["iqm", "mean", "median", "curve_mean"]] *= -1
+    assert table.columns.name == direction and mirrored.columns.name.endswith("higher is better")
+    same = table.columns.drop(["low", "high"])
+    pd.testing.assert_frame_equal(table[same], mirrored[same], check_names=False)
+
+
+def test_the_lower_loss_wins_unless_the_user_says_otherwise():
+    runs = score_frame({"a": [[0.11], [0.13]], "b": [[9.01], [9.03]]})
+    runs = runs.rename(columns={"return": "loss"})
+    for options, iqm, p_better in [
+        ({}, 0.12, 1),
+        ({"lower_is_better": False}, 0.12, 0),
+        ({"normalize": (0, -1)}, -0.12, 1),
+    ]:
+        row = jm.compare(runs, "loss", by="algo", baseline="b", **options).loc["a"]
+        assert (row.iqm, row.p_better) == (pytest.approx(iqm), p_better)
+    row = jm.compare(runs, "loss", by="algo", baseline="b", all_intervals=True).loc["a"]
+    assert row.optimality_gap == pytest.approx(0.12)
+    assert row.p_better_low < 0.5 < row.p_better_high  # two seeds prove little
+
+
+def test_tasks_weigh_the_same_whatever_their_seeds():
+    runs = [
+        run_frame(f"{algo}{score}{n}", {10 + 90 * score: score}, algo=algo, env=score, seed=n)
+        for algo, counts in {"a": (8, 2), "b": (2, 8)}.items()
+        for score, count in enumerate(counts)
+        for n in range(count)
+    ]
+    table = compare(*runs, task="env", score="best", threshold=0, all_intervals=True)
+    for column in ("iqm", "low", "high", "mean", "median", "optimality_gap"):
+        assert table[column].tolist() == pytest.approx([0.5, 0.5])
+    assert table.best_step.tolist() == table.steps_to_threshold.tolist() == [55, 55]
+
+
 def test_nan_gradients_warn_though_the_returns_stay_finite():
     runs = [run_frame(f"seed_{seed}", RAMP, algo="a", seed=seed) for seed in range(48)]
     runs[17]["_nonfinite/grad_norm"] = np.where(runs[17].step >= 60, 5, 0)
     with pytest.warns(UserWarning, match=r"^1 run.*'seed_17' \('grad_norm' at step 60\)\.$"):
-        assert compare(*runs).iqm["a"] == 95.5
+        assert compare(*runs).loc["a", ["iqm", "nonfinite"]].tolist() == [95.5, 1]
     assert compare(*runs, until=59).nonfinite["a"] == 0
 
 
@@ -274,8 +332,8 @@ def test_gaps_in_a_benchmark_warn():
     with pytest.warns(UserWarning, match="'b' has no run of the task 1"):
         table = compare(runs, task="env")
     assert (table.iqm.isna().tolist(), table.incomplete.tolist()) == ([False, True], [0, 1])
-    with pytest.warns(UserWarning, match="from 1 to 2 runs of each task"):
-        compare(runs.iloc[:3], task="env")
+    with pytest.warns(UserWarning, match="only one run of the task 1, so it has no interval"):
+        assert compare(runs.iloc[:3], task="env").low.isna().all()
     with pytest.warns(UserWarning, match="in steps 901 to 1,000"):
         assert compare(runs.iloc[4:], until=1000).incomplete["b"] == 2
 
@@ -294,18 +352,40 @@ def test_own_configs_must_match_and_the_jobs_should(tmp_path):
         assert table.p_better.tolist() == [0.25, 0.75, 0.5]
 
 
+def test_a_seed_that_occurs_twice_names_what_differs(tmp_path):
+    for gamma, seed in itertools.product([0.9, 0.99], range(3)):
+        config = {"lr": 0.1, "gamma": gamma, "seed": seed}
+        log(tmp_path / f"job{gamma}{seed}", {1: seed}, config=config)
+    for runs in (tmp_path, jm.read_runs(tmp_path)):
+        with pytest.raises(ValueError, match=r"seed=0 twice.*They differ in 'gamma'"):
+            jm.compare(runs, "return", by="lr")
+        assert jm.compare(runs, "return", by=["lr", "gamma"]).runs.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["seed", "SEED", "Seed"])
+def test_seeds_in_any_case_of_jobs_and_of_lanes(tmp_path, name):
+    for seed in range(2):
+        log(tmp_path / "own", {1: seed}, run_config={"LR": 1, name: seed})
+        log(tmp_path / f"jobs/{seed}", {1: seed}, config={"LR": 1, name: seed})
+        for lane in range(2):
+            log(tmp_path / f"lanes/{seed}", {1: lane}, run=lane, config={"LR": 1, name: seed})
+    for folder, count in {"own": 2, "jobs": 2, "lanes": 4}.items():
+        for runs in (tmp_path / folder, jm.read_runs(tmp_path / folder)):
+            assert jm.compare(runs, "return", by="LR").runs.tolist() == [count]
+
+
 def test_runs_with_other_names(tmp_path):
     for name in ("ppo", "dqn"):
         log(tmp_path, {1: len(name)}, run=name, run_config={"opt/lr": 0.1, "seed": 0})
     log(tmp_path, {1: 0}, run="train", key="loss", run_config={"opt/lr": 0.1, "seed": 0})
-    with pytest.warns(UserWarning, match="both have seed 0. Add 'run' to by"):
-        assert jm.compare(tmp_path, "return", by="opt/lr").runs.tolist() == [2]
+    with pytest.raises(ValueError, match=r"seed=0 twice.*Only their names differ. Add 'run' to by"):
+        jm.compare(tmp_path, "return", by="opt/lr")
     with pytest.warns(UserWarning, match="No run of 'train"):
         table = jm.compare(tmp_path, "return", by=["run", "opt/lr"], baseline=("dqn", 0.1))
     assert table.index.tolist() == [("dqn", 0.1), ("ppo", 0.1), ("train", 0.1)]
 
 
-def test_runs_without_a_seed_are_pooled_silently_only_if_numbered(tmp_path):
+def test_runs_without_a_seed_are_pooled_only_if_numbered(tmp_path):
     for run, seed in {
         "train": {},
         "eval": {},
@@ -317,7 +397,7 @@ def test_runs_without_a_seed_are_pooled_silently_only_if_numbered(tmp_path):
     runs = jm.read_runs(tmp_path)
     assert compare(runs[runs.run.str.startswith("trial")], by="lr").runs.tolist() == [2]
     for other in ("train", "a,seed=0"):
-        with pytest.warns(UserWarning, match=f"'eval' and '{other}' are pooled.*no config entry"):
+        with pytest.raises(ValueError, match=f"'{other}'.* has no seed.*Add 'run' to by"):
             compare(runs[runs.run.isin(["eval", other])], by="lr")
 
 
@@ -348,6 +428,8 @@ def test_configs_that_are_lists_or_none(tmp_path):
         ({"task": "algo"}, ValueError, "both the task and in by"),
         ({"task": None}, ValueError, "differ in 'env'"),
         ({"last": 10}, ValueError, "share of the steps"),
+        ({"interval": "bca"}, ValueError, "'calibrated' or 'percentile'"),
+        ({"lower_is_better": "no"}, ValueError, "a bool or None"),
         ({"score": "max"}, ValueError, "'last' or 'best'"),
         ({"baseline": "c"}, KeyError, "not one of the rows: 'a'"),
         ({"normalize": {0: (0, 1)}}, KeyError, "for the task 1"),

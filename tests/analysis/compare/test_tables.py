@@ -19,7 +19,7 @@ def named():
 
 
 def test_names_stay_text_in_the_terminal(named):
-    rows = tables.as_terminal(named).splitlines()[2:]
+    rows = tables.as_terminal(named).splitlines()[2:-2]
     assert [row.split("  ")[0] for row in rows] == SHOWN
 
 
@@ -27,7 +27,7 @@ def test_names_stay_text_in_markdown(named):
     parser = MarkdownIt().enable(["table", "strikethrough"])
     cells = [token.children for token in parser.parse(tables.as_markdown(named)) if token.children]
     assert {part.type for cell in cells for part in cell} == {"text"}
-    assert ["".join(part.content for part in cell) for cell in cells[9::9]] == SHOWN
+    assert ["".join(part.content for part in cell) for cell in cells[9:-1:9]] == SHOWN
 
 
 def test_names_stay_text_in_csv(named):
@@ -58,5 +58,7 @@ def test_names_stay_text_in_latex(named):
     ],
 )
 def test_digits_suit_the_scores(scores, shown):
-    table = jm.compare(score_frame({"a": np.transpose([scores])}), "return", by="algo")
+    table = jm.compare(
+        score_frame({"a": np.transpose([scores])}), "return", by="algo", interval="percentile"
+    )
     assert tables.as_terminal(table).splitlines()[2].split()[2] == shown

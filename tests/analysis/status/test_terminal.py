@@ -50,14 +50,15 @@ def follow(monkeypatch, *changes, options=()):
 def test_problems_come_first_and_then_the_leaders(capsys):
     sweep(11)
     assert main(["status", "runs"]) == 0
-    header, _, *rows, summary, problem = words(capsys.readouterr().out)
+    header, _, *rows, direction, summary, problem = words(capsys.readouterr().out)
     assert header == "run state step steps/s silent return loss"
     assert [row.split()[0] for row in rows] == [f"seed_{n}" for n in (2, *range(10, 2, -1), 1, 0)]
     assert rows[0].startswith("seed_2 finished 2,000 - ") and rows[0].endswith(" s 3 inf")
+    assert direction == "Sorted by return: higher is better"
     assert summary == "11 runs: 11 finished; 1 with a problem"
     assert problem == "seed_2: loss was non-finite at step 2,000"
     assert main(["status", "runs", "--key", "lr", "--key", "return"]) == 0
-    names = [row.split()[0] for row in words(capsys.readouterr().out)[2:-2]]
+    names = [row.split()[0] for row in words(capsys.readouterr().out)[2:-3]]
     assert names == [f"seed_{n}" for n in (2, 0, 1, *range(3, 11))]
 
 
@@ -70,8 +71,29 @@ def test_where_keys_and_several_step_columns(tmp_path, capsys):
     assert words(capsys.readouterr().out)[2:] == [
         "b unknown 6 - - 3",
         "a unknown 5 - - 7",
+        "Sorted by loss: lower is better",
         "2 runs",
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "order"),
+    [
+        ("--key perplexity", "ba"),
+        ("--key perplexity --higher-is-better", "ab"),
+        ("--key h/*/size", "ab"),
+        ("--key **/size --lower-is-better", "ba"),
+    ],
+)
+def test_leaders_come_first(capsys, options, order):
+    with jm.Reporter([jm.writers.Jsonl("runs")]) as reporter:
+        for run, value in {"a": 9, "b": 2}.items():
+            results = {"perplexity": {"count": -value, "mean": value}}
+            reporter.write(results | {f"h/{n}/size": value for n in (10, 2)}, 1, run=run)
+    assert main(["status", "runs", *options.split()]) == 0
+    header, _, *rows = words(capsys.readouterr().out)
+    assert rows[0][0] + rows[1][0] == order
+    assert header.endswith(("perplexity/mean perplexity/count", "h/2/size h/10/size"))
 
 
 def test_names_stay_text(capsys):
