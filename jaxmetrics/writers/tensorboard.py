@@ -45,6 +45,8 @@ class TensorBoard(FolderWriter):
         (array([10]), array([0.5]))
     """
 
+    _format = events
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
