@@ -7,8 +7,8 @@ updated together under `vmap`.
 An update passes through these modules, in order:
 
 - `metrics` has the public `Metrics` class.
-- `values` turns the user's tree into one `Input` for each name, with its masks and weights.
-- `routing` finds the keys that read each input, and `checks` makes a `Feed` for each of those keys.
+- `values` turns the user's tree into one `Feed` for each name, with its masks and weights.
+- `routing` finds the keys that read each name, and `checks` joins and checks each key's feeds.
 - `group` holds the keys that share an array, and stacks their feeds. `layout` says which key has
   which row.
 - `kernels` maps a `recipe` over the rows. The recipe unpacks one row (`packing`), and calls the

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,32 +13,46 @@ import numpy as np
 
 from jaxmetrics.core.exact import Array, as_floats, namespace
 from jaxmetrics.core.protocol import InputMetric, Transform
-from jaxmetrics.engine.feeds import Feed, Form, each_tick, observe
+from jaxmetrics.engine.feeds import Feed, Form, each_tick, observe, with_observed
 from jaxmetrics.engine.layout import Entry
 from jaxmetrics.engine.recipe import Recipe
-from jaxmetrics.engine.values import Input, Leading, align, as_flags, as_numbers
+from jaxmetrics.engine.values import Leading, align, as_flags, as_numbers
 
 
-def checked_feed(entry: Entry, inputs: Sequence[Input], over_time: bool) -> Feed:
-    """The feed of one key for one tick, or for several if `over_time`."""
+def checked_feed(entry: Entry, inputs: Sequence[Feed], over_time: bool) -> Feed:
+    """Joins the feeds of a key's sources, for one tick or for several if `over_time`."""
     recipe, metric = entry.recipe, entry.recipe.protocol
     weights = _common_weights(entry, inputs)
-    numbers = [as_numbers(f"The value of {each.key!r}", each.value) for each in inputs]
+    sources = [as_numbers(f"The value of {each.key!r}", each.value) for each in inputs]
     if entry.transform is not None:
-        numbers[0] = _transformed(inputs[0].key, numbers[0], entry.transform, over_time)
+        sources[0] = _transformed(inputs[0].key, sources[0], entry.transform, over_time)
     if over_time:
-        _check_ticks(inputs, numbers)
+        _check_ticks(inputs, sources)
     inputs, masking = list(inputs), metric.masking
     maskings = (masking,) * len(inputs) if isinstance(masking, str) else masking
     for at in (at for at, each in enumerate(maskings) if each == "sources"):
-        numbers[at] = _zero_where_masked(inputs[at], numbers[at], metric.shape, over_time)
+        sources[at] = _zero_where_masked(inputs[at], sources[at], metric.shape, over_time)
         inputs[at] = dataclasses.replace(inputs[at], masks=())
+
+    # The compiled update prepares the sources, so that not even an eager call copies them. Only
+    # integers that JAX would cut to 32 bits must be prepared here.
+    narrow = tuple(map(_in_jax_type, sources))
     with _naming(entry):
-        given, form = _given(recipe, numbers, over_time)
+        if any(array is None for array in narrow):
+            observed = _observed_on_host(recipe, sources, over_time)
+            form = Form.of(observed)
+        else:
+            observed = None
+            form = _form(recipe, tuple((x.shape, x.dtype) for x in narrow), over_time)
     _check_shape(entry, inputs[0].key, form.outer, over_time)
+    if weights and not recipe.behaviour(form, over_time).weighs:
+        raise TypeError(
+            f"Key {entry.key!r} got a Weighted value, but {entry.metric!r} cannot weigh. Feed it "
+            "a plain or Masked value, or declare Mean, Sum, Summary or Ema."
+        )
 
     masks, skipped, seen = [], [], set[int]()
-    for each, source, masking in zip(inputs, numbers, maskings, strict=True):
+    for each, source, masking in zip(inputs, sources, maskings, strict=True):
         full = source.shape if masking == "elements" else form.outer
         fit = functools.partial(_fitted, each.key, form.outer, full, metric.shape, over_time)
         # A source with one element for several observations, as a code can be, may be masked whole.
@@ -48,22 +61,17 @@ def checked_feed(entry: Entry, inputs: Sequence[Input], over_time: bool) -> Feed
             is_own = spans and getattr(mask, "shape", None) == source.shape
             masks.append(fit("mask", Leading(mask) if is_own else mask))
         seen.update(map(id, each.masks))
-        for counts, outer in each.skipped:
-            flags = (fit("mask", mask).astype(np.uint32) for mask in outer)
-            skipped.append(functools.reduce(operator.mul, flags, fit("count", counts)))
+        for count, around in each.skipped:
+            skipped.append((fit("count", count), tuple(fit("mask", mask) for mask in around)))
     fit = functools.partial(_fitted, inputs[0].key, form.outer, form.outer, metric.shape, over_time)
-    if weights and not recipe.behaviour(form, over_time).weighs:
-        raise TypeError(
-            f"Key {entry.key!r} got a Weighted value, but {entry.metric!r} cannot weigh. Feed it "
-            "a plain or Masked value, or declare Mean, Sum, Summary or Ema."
-        )
-    beside = tuple(masks), tuple(fit("weight", x) for x in weights), tuple(skipped)
+    wrappings = tuple(masks), tuple(fit("weight", x) for x in weights), tuple(skipped)
     if form.rows:
-        beside = jax.tree.map(lambda array: array[..., None], beside)
-    return Feed(given, *beside, form)
+        wrappings = jax.tree.map(lambda array: array[..., None], wrappings)
+    feed = Feed("", narrow, *wrappings, form=form)
+    return feed if observed is None else with_observed(feed, observed)
 
 
-def _common_weights(entry: Entry, inputs: Sequence[Input]) -> tuple[Any, ...]:
+def _common_weights(entry: Entry, inputs: Sequence[Feed]) -> tuple[Any, ...]:
     def identity(weight: Any) -> Any:
         weight = weight.array if isinstance(weight, Leading) else weight
         return ("number", weight) if isinstance(weight, int | float) else id(weight)
@@ -94,7 +102,7 @@ def _stacked(ticks: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(*leaves).stack(leaves), *ticks)
 
 
-def _check_ticks(inputs: Sequence[Input], numbers: Sequence[Array]) -> None:
+def _check_ticks(inputs: Sequence[Feed], numbers: Sequence[Array]) -> None:
     for each, array in zip(inputs, numbers, strict=True):
         if not array.ndim:
             raise ValueError(
@@ -108,25 +116,17 @@ def _check_ticks(inputs: Sequence[Input], numbers: Sequence[Array]) -> None:
             )
 
 
-def _zero_where_masked(given: Input, array: Array, kept: tuple[int, ...], over_time: bool) -> Array:
+def _zero_where_masked(given: Feed, array: Array, kept: tuple[int, ...], over_time: bool) -> Array:
     for mask in given.masks:
         flags = _fitted(given.key, array.shape, array.shape, kept, over_time, "mask", mask)
         array = namespace(flags, array).where(flags, array, np.zeros((), array.dtype))
     return array
 
 
-def _given(recipe: Recipe, numbers: list[Array], over_time: bool) -> tuple[Any, Form]:
-    """The sources in JAX's types or, if those would cut an integer, prepared here; and the form."""
-    narrow = [_in_jax_type(array) for array in numbers]
-    if all(array is not None for array in narrow):
-        types = tuple((array.shape, array.dtype) for array in narrow)
-        return tuple(narrow), _form(recipe, types, over_time)
-    prepare = functools.partial(observe, recipe.metric)
+def _observed_on_host(recipe: Recipe, sources: list[Array], over_time: bool) -> Feed:
     if over_time and type(recipe.protocol).prepare is not InputMetric.prepare:
-        given = _stacked([prepare(tick) for tick in zip(*numbers, strict=True)])
-    else:
-        given = prepare(numbers)
-    return given, Form.of(given)
+        return _stacked([observe(recipe.metric, tick) for tick in zip(*sources, strict=True)])
+    return observe(recipe.metric, sources)
 
 
 def _in_jax_type(array: Array) -> Array:

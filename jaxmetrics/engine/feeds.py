@@ -1,15 +1,18 @@
-"""A `Feed` is all that one key is given in one call: its values, masks and weights.
+"""A `Feed` is a value on its way to a metric, with its masks and weights.
 
-`checks` makes it while tracing. Inside the compiled update it is `prepared` by the metric,
-`stacked` with the feeds of similar keys, and `spread` to the shape that the metric takes. `recipe`
-then makes a `Batch` of it.
+It is the one type between the user's value and the metric's `Batch`, and takes three steps:
+
+1. `values.flatten_inputs` makes a feed of each named value, just as the user wrapped it.
+2. `checks.checked_feed` joins those that one key reads, checks them, and notes their `Form`.
+3. Inside the compiled update it is `prepared` by the metric, `stacked` with the feeds of similar
+   keys, and `spread` to the shape that the metric takes.
 """
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,34 +26,26 @@ from jaxmetrics.core.protocol import InputMetric, Prepared, resolve
 from jaxmetrics.engine.packing import stack
 
 
-@struct.dataclass
-class Observations:
-    """What `prepare` returned, and for a plain metric the integers that it made floats of."""
-
-    values: Any
-    exact: Any = None
-    masks: tuple[Array, ...] = ()  # this and `rows` come from `Prepared`
-    rows: bool = struct.field(default=False, pytree_node=False)
-
-
 class Form(NamedTuple):
-    """Observations without their data."""
+    """What a metric's `prepare` makes of a feed, without the data."""
 
-    shape: tuple[int, ...]
-    structure: Any
-    dtypes: tuple[np.dtype, ...]
-    rows: bool  # whether the last axis of `shape` lies within one observation
+    shape: tuple[int, ...] = ()
+    structure: Any = None
+    dtypes: tuple[np.dtype, ...] = ()
+    rows: bool = False  # whether the last axis of `shape` lies within one observation
 
     @classmethod
-    def of(cls, observations: Observations) -> "Form":
-        leaves, structure = jax.tree.flatten(observations)
-        if len(shapes := dict.fromkeys(leaf.shape for leaf in leaves)) != 1:
+    def of(cls, observed: "Feed") -> "Form":
+        """The form of what `observe` gave, for one tick or stacked over several."""
+        leaves, structure = jax.tree.flatten(observed)
+        shapes = dict.fromkeys(leaf.shape for leaf in leaves)
+        if len(shapes) != 1:
             raise ValueError(
                 f"its inputs gave arrays of the shapes {list(shapes)}, but observations have one "
                 "shape. Feed values that match."
             )
         dtypes = tuple(jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves)
-        return cls(leaves[0].shape, structure, dtypes, observations.rows)
+        return cls(leaves[0].shape, structure, dtypes, observed.form.rows)
 
     @property
     def row(self) -> tuple[int, ...]:
@@ -62,25 +57,32 @@ class Form(NamedTuple):
         """The shape with one element for each observation, which masks and weights must fit."""
         return self.shape[:-1] if self.rows else self.shape
 
-    def abstract(self, shape: tuple[int, ...]) -> Observations:
-        return self.structure.unflatten([jax.ShapeDtypeStruct(shape, x) for x in self.dtypes])
+    def abstract_values(self) -> Any:
+        """The shapes and dtypes of `Batch.values`."""
+        leaves = [jax.ShapeDtypeStruct(self.shape, dtype) for dtype in self.dtypes]
+        return self.structure.unflatten(leaves).value
 
 
 @struct.dataclass
 class Feed:
-    """One key's inputs after their checks. The other arrays broadcast against the observations.
+    """A value with its masks and weights. Once it is checked, those broadcast against it.
 
     Attributes:
-        given: The sources as they were fed. They are prepared in the compiled update, so that not
-            even an eager call copies them, unless the host has had to do it.
-        skipped: Counts of non-finite values that were left out earlier.
+        key: The value's name. A checked feed has none, so that keys can share compiled code.
+        value: One array as the user gave it; once checked, a tuple with one for each source; and
+            once prepared, the metric's `Batch.values`.
+        skipped: Counts of non-finite values that were left out earlier, each with its masks.
+        integers: For a plain metric, the integers that `prepare` made floats of.
     """
 
-    given: tuple[Array, ...] | Observations
-    masks: tuple[Array, ...]
-    weights: tuple[Array, ...]
-    skipped: tuple[Array, ...]
-    form: Form = struct.field(pytree_node=False)
+    key: str = struct.field(pytree_node=False)
+    value: Any
+    masks: tuple[Any, ...] = ()
+    weights: tuple[Any, ...] = ()
+    skipped: tuple[tuple[Any, tuple[Any, ...]], ...] = ()
+    integers: Array | Count | None = None
+    form: Form = struct.field(default=Form(), pytree_node=False)
+    is_prepared: bool = struct.field(default=False, pytree_node=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,50 +91,65 @@ class Feed:
     @functools.cached_property
     def size(self) -> int:
         """The number of elements in the largest array."""
-        return max(math.prod(self.shape), *(leaf.size for leaf in jax.tree.leaves(self.given)))
+        return max(math.prod(self.shape), *(leaf.size for leaf in jax.tree.leaves(self.value)))
 
     @functools.cached_property
-    def signature(self) -> Any:
+    def signature(self) -> Hashable:
         """Equal for feeds that can be stacked once they are prepared."""
-        return self.form, *(tuple(x.shape for x in arrays) for arrays in (self.masks, self.weights))
+        shapes = (tuple(x.shape for x in arrays) for arrays in (self.masks, self.weights))
+        return self.form, self.is_prepared, *shapes
+
+    def skipped_counts(self) -> list[Array]:
+        """The counts of a checked feed, which are 0 where they were masked."""
+        return [functools.reduce(operator.mul, masks, count) for count, masks in self.skipped]
+
+    def around(self, value: Any, change: Callable[[str, Any], Any]) -> "Feed":
+        """Another value in these wrappings, each passed through `change("mask", mask)` or so."""
+
+        def each(noun: str, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(change(noun, array) for array in arrays)
+
+        skipped = tuple((change("count", x), each("mask", masks)) for x, masks in self.skipped)
+        masks, weights = each("mask", self.masks), each("weight", self.weights)
+        return Feed(self.key, value, masks, weights, skipped)
 
 
-def observe(metric: Metric, values: Sequence[Array]) -> Observations:
-    """Prepares one tick."""
-    if isinstance(metric, InputMetric):
-        return _unwrapped(jax.tree.map(_as_array, metric.prepare(*values)))
-    (value,) = values
-    exact = None
-    if value.dtype.kind in "biu":
-        exact = Count.of(value) if value.dtype.itemsize == 8 else value
-    return Observations(resolve(metric).prepare(value), exact)
-
-
-def _unwrapped(tree: Any) -> Observations:
-    """Takes the values out of each `Prepared`, which a wrapper may have put beside its own."""
+def observe(metric: Metric, sources: Sequence[Array]) -> Feed:
+    """What the metric's `prepare` makes of one tick."""
+    if not isinstance(metric, InputMetric):
+        (source,) = sources
+        integers = None
+        if source.dtype.kind in "biu":
+            integers = Count.of(source) if source.dtype.itemsize == 8 else source
+        return Feed("", resolve(metric).prepare(source), integers=integers)
+    # A wrapper may have put its inner metric's `Prepared` beside values of its own.
+    tree = jax.tree.map(_as_array, metric.prepare(*sources))
     nodes, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Prepared))
     parts = [node if isinstance(node, Prepared) else Prepared(node) for node in nodes]
-    return Observations(
-        jax.tree.unflatten(structure, [part.values for part in parts]),
-        masks=tuple(part.mask for part in parts if part.mask is not None),
-        rows=any(part.rows for part in parts),
-    )
+    values = jax.tree.unflatten(structure, [part.values for part in parts])
+    masks = tuple(part.mask for part in parts if part.mask is not None)
+    return Feed("", values, masks, form=Form(rows=any(part.rows for part in parts)))
 
 
 def prepared(metric: Metric, over_time: bool, feed: Feed) -> Feed:
-    """The feed with its observations made."""
-    given = feed.given
-    if not isinstance(given, Observations):
-        given = each_tick(functools.partial(observe, metric), over_time)(given)
-    return feed.replace(given=given)  # type: ignore[attr-defined]
+    """The checked feed after the metric's `prepare`, unless the host has had to do that."""
+    if feed.is_prepared:
+        return feed
+    observed = each_tick(functools.partial(observe, metric), over_time)(feed.value)
+    return with_observed(feed, observed)
+
+
+def with_observed(feed: Feed, observed: Feed) -> Feed:
+    masks, value, integers = feed.masks + observed.masks, observed.value, observed.integers
+    return dataclasses.replace(feed, value=value, masks=masks, integers=integers, is_prepared=True)
 
 
 def stacked(feeds: Sequence[Feed]) -> Feed:
     """Prepared feeds of one signature, along a new first axis."""
     if any(feed.skipped for feed in feeds):
         none = jnp.zeros(feeds[0].shape, np.uint32)
-        totals = (sum((x.astype(np.uint32) for x in feed.skipped), none) for feed in feeds)
-        feeds = [dataclasses.replace(x, skipped=(n,)) for x, n in zip(feeds, totals, strict=True)]
+        totals = [((sum(feed.skipped_counts(), none), ()),) for feed in feeds]
+        feeds = [dataclasses.replace(x, skipped=n) for x, n in zip(feeds, totals, strict=True)]
     return jax.tree.map(lambda *leaves: stack(leaves), *feeds)
 
 
@@ -158,7 +175,7 @@ def spread(metric: InputMetric, over_time: bool, feed: Feed) -> Feed:
     # Two negative weights must not make a valid one.
     weights = [jnp.where(weight < 0, np.nan, weight) for weight in feed.weights]
     product = (functools.reduce(operator.mul, weights),) if weights else ()
-    return jax.tree.map(shaped, Feed(feed.given, masks, product, feed.skipped, feed.form))
+    return jax.tree.map(shaped, dataclasses.replace(feed, masks=masks, weights=product))
 
 
 def _as_array(leaf: Any) -> Array:

@@ -20,7 +20,7 @@ from jaxmetrics.core.exact import Count, float_dtype, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
 from jaxmetrics.core.reductions.reduction import exact_sum
-from jaxmetrics.engine.feeds import Feed, Form, Observations
+from jaxmetrics.engine.feeds import Feed, Form
 from jaxmetrics.engine.packing import WORDS, Arrays, Packing
 
 
@@ -138,9 +138,8 @@ class Recipe:
 
 
 def _batch(feed: Feed) -> Batch:
-    assert isinstance(feed.given, Observations)
     weights = feed.weights[0] if feed.weights else None
-    return screened(feed.given.values, (*feed.masks, *feed.given.masks), weights, feed.given.exact)
+    return screened(feed.value, feed.masks, weights, feed.integers)
 
 
 def _ticks(batch: Batch, over_time: bool) -> Count:
@@ -151,14 +150,14 @@ def _skipped(feed: Feed, batch: Batch) -> Count:
     if feed.form.rows:  # a row is skipped whole, and counts once
         feed = jax.tree.map(lambda array: array[..., 0], feed)
         batch = _batch(feed)
-    return sum(map(exact_sum, feed.skipped), skipped_in(batch))
+    return sum(map(exact_sum, feed.skipped_counts()), skipped_in(batch))
 
 
 @functools.lru_cache(maxsize=1024)
 def _behaviour(recipe: Recipe, form: Form) -> Behaviour:
     advance = recipe.metric.extend if len(form.outer) > 1 else recipe.metric.update
     valid, weights = (jax.ShapeDtypeStruct(form.shape, x) for x in (bool, recipe.dtype))
-    batch = Batch(form.abstract(form.shape).values, valid, weights)
+    batch = Batch(form.abstract_values(), valid, weights)
     jaxpr = jax.make_jaxpr(advance)(recipe.packing.template.state, batch).jaxpr
     _, needed = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return Behaviour(needed[-1], bool(jaxpr.effects))

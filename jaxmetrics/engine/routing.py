@@ -6,11 +6,10 @@ from jaxmetrics.core import keys
 from jaxmetrics.engine.checks import checked_feed
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.layout import Entry, Layout
-from jaxmetrics.engine.values import Input
 
 
 def route(
-    layouts: Sequence[Layout], inputs: Mapping[str, Input], over_time: bool
+    layouts: Sequence[Layout], inputs: Mapping[str, Feed], over_time: bool
 ) -> dict[str, dict[str, Feed]]:
     """The feeds for each key, under the name of its group."""
     feeds: dict[str, dict[str, Feed]] = {}
@@ -29,7 +28,7 @@ def route(
     return feeds
 
 
-def _feed(entry: Entry, inputs: Mapping[str, Input], over_time: bool) -> Feed:
+def _feed(entry: Entry, inputs: Mapping[str, Feed], over_time: bool) -> Feed:
     if missing := [source for source in entry.sources if source not in inputs]:
         raise KeyError(
             f"Key {entry.key!r} reads {' and '.join(map(repr, entry.sources))}, but "

@@ -4,7 +4,6 @@
 to take a tree apart, `as_numbers` for each array in it, and `align` to fit a mask to its value.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from flax import struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
+from jaxmetrics.engine.feeds import Feed
 
 
 @struct.dataclass
@@ -59,30 +59,12 @@ class Leading:
     array: Any
 
 
-@struct.dataclass
-class Input:
-    """One named value, with every mask and weight that was wrapped around it."""
-
-    key: str = struct.field(pytree_node=False)
-    value: Any
-    masks: tuple[Any, ...] = ()
-    weights: tuple[Any, ...] = ()
-    skipped: tuple[tuple[Any, tuple[Any, ...]], ...] = ()  # each with the masks around it
-
-    def around(self, value: Any, change: Callable[[str, Any], Any]) -> "Input":
-        """Another value in these wrappings, each passed through `change("mask", mask)` or so."""
-
-        def each(noun: str, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(change(noun, array) for array in arrays)
-
-        skipped = tuple((change("count", x), each("mask", masks)) for x, masks in self.skipped)
-        masks, weights = each("mask", self.masks), each("weight", self.weights)
-        return Input(self.key, value, masks, weights, skipped)
+Input = Feed
 
 
-def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Input]:
+def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Feed]:
     """The inputs in a tree of values, by key."""
-    inputs = _unwrap(Input(key, tree, () if mask is None else (mask,)))
+    inputs = _unwrap(Feed(key, tree, () if mask is None else (mask,)))
     flat = keys.unique((each.key, each) for each in inputs)
     if "" in flat:
         raise TypeError(
@@ -92,7 +74,7 @@ def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Inpu
     return flat
 
 
-def _unwrap(outer: Input) -> list[Input]:
+def _unwrap(outer: Feed) -> list[Feed]:
     inputs = []
     masks, weights, skipped = outer.masks, outer.weights, outer.skipped
     for key, node, _ in keys.walk(outer.value, _is_wrapped_or_array, outer.key):
@@ -100,20 +82,20 @@ def _unwrap(outer: Input) -> list[Input]:
             node = Masked(node.data, ~np.ma.getmaskarray(node))
         if isinstance(node, Masked):
             more = ((node.skipped, masks),) if isinstance(node, Screened) else ()
-            inputs += _unwrap(Input(key, node.value, (*masks, node.mask), weights, skipped + more))
+            inputs += _unwrap(Feed(key, node.value, (*masks, node.mask), weights, skipped + more))
         elif isinstance(node, Weighted):
-            inputs += _unwrap(Input(key, node.value, masks, (*weights, node.weight), skipped))
-        elif isinstance(node, Input):  # which a tap has taken apart already
+            inputs += _unwrap(Feed(key, node.value, masks, (*weights, node.weight), skipped))
+        elif isinstance(node, Feed):  # which a tap has taken apart already
             counts = tuple((count, masks + inner) for count, inner in node.skipped)
             wrappings = masks + node.masks, weights + node.weights, skipped + counts
-            inputs.append(Input(key, node.value, *wrappings))
+            inputs.append(Feed(key, node.value, *wrappings))
         else:
-            inputs.append(Input(key, node, masks, weights, skipped))
+            inputs.append(Feed(key, node, masks, weights, skipped))
     return inputs
 
 
 def _is_wrapped_or_array(node: Any) -> bool:
-    return isinstance(node, jax.Array | Masked | Weighted | Input)
+    return isinstance(node, jax.Array | Masked | Weighted | Feed)
 
 
 def _is_masked_array(node: Any) -> bool:
