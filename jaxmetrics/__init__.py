@@ -3,12 +3,11 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxmetrics import _legacy, episodes, protocol
+from jaxmetrics import _legacy, episodes, protocol  # noqa: F401  (`_legacy` adds its aliases)
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.engine import serialization as _serialization  # noqa: F401  (registers with flax)
 from jaxmetrics.engine.derived import Derived
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.engine.values import Masked, Weighted
@@ -18,6 +17,7 @@ from jaxmetrics.stats.bins import Categories, Heatmap, Histogram
 from jaxmetrics.stats.by import By
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
+from jaxmetrics.stats.magnitude import Magnitude
 from jaxmetrics.stats.quantiles import Quantiles
 from jaxmetrics.stats.ratio import Ratio
 from jaxmetrics.stats.simple import Counter, Max, Min, Sum
@@ -42,8 +42,6 @@ if _typing.TYPE_CHECKING:
     from jaxmetrics.reporting.short_episodes import warn_short_episodes
     from jaxmetrics.runs.reading import read_run
     from jaxmetrics.taps import collect, scope, tap, tap_grad, watch
-
-_legacy.install()
 
 # What runs on the host is imported at first use, so that a program pays only for what it calls.
 _ON_FIRST_USE = {
@@ -88,6 +86,7 @@ __all__ = [
     "Histogram",
     "InputMetric",
     "Last",
+    "Magnitude",
     "Masked",
     "Max",
     "Mean",

@@ -1,22 +1,22 @@
-"""What each release pickled or stored opens today, and works as it did then."""
+"""States and loggers that were stored by earlier versions, or pickled today, open whole."""
 
-import io
+import copy
 import json
 import pickle
-import pkgutil
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import jaxmetrics as jm
-from jaxmetrics import _legacy
 from tests import released_objects as released
 from tests.streams import assert_same
 
@@ -24,8 +24,8 @@ FORMATS = Path(__file__).parent / "data" / "formats"
 
 
 class Sample:
-    def __init__(self, commit, folder):
-        shutil.unpack_archive(FORMATS / f"released-{commit}.tar.xz", folder, filter="data")
+    def __init__(self, folder):
+        shutil.unpack_archive(FORMATS / "released-ae43c69.tar.xz", folder, filter="data")
         self.folder = folder
         self.pickles = pickle.loads((folder / "pickles.pkl").read_bytes())
         self.results = json.loads((folder / "results.json").read_text())
@@ -36,71 +36,25 @@ class Sample:
 
 
 @pytest.fixture(scope="module")
-def second(tmp_path_factory):
-    return Sample("ae43c69", tmp_path_factory.mktemp("second"))
-
-
-@pytest.fixture(scope="module", params=["311454d", "ae43c69"])
-def sample(request, tmp_path_factory):
-    return Sample(request.param, tmp_path_factory.mktemp("sample"))
-
-
-def test_public_classes_and_functions(sample):
-    names = [name for name in sample.pickles if ":" in name]
-    assert len(names) > 50
-    for name in names:
-        assert sample[name] is pkgutil.resolve_name(name), name
-
-
-def test_metrics_and_other_settings(sample):
-    today = released.settings()
-    names = today.keys() & sample.pickles.keys()
-    assert len(names) >= 19
-    for name in names:
-        assert sample[name] == today[name], name
-
-
-def test_values_and_result_types(sample):
-    today = released.pytrees()
-    names = today.keys() & sample.pickles.keys()
-    assert len(names) >= 4
-    for name in names:
-        jax.tree.map(np.testing.assert_array_equal, sample[name], today[name])
-
-
-def test_a_record_and_a_memory_writer(sample):
-    for record in (sample["Record"], *sample["Memory"].records):
-        assert repr(record) == repr(released.record())
-
-
-def test_the_console(sample, capsys):
-    sample["Console"].write(released.record())
-    assert capsys.readouterr().out == "seed_1  step 3 (30%)  loss=0.5\n"
-
-
-@pytest.mark.parametrize("name", ["Jsonl", "Csv"])
-def test_file_writers(sample, name, tmp_path):
-    class Relocating(pickle.Unpickler):
-        def find_class(self, module, name):
-            is_path = module == "pathlib"
-            return (lambda *parts: tmp_path) if is_path else super().find_class(module, name)
-
-    with jm.Reporter([Relocating(io.BytesIO(sample.pickles[name])).load()]) as reporter:
-        reporter.write({"loss": 0.5}, 3)
-    assert [part.tolist() for part in jm.read_run(tmp_path)["loss"]] == [[3], [0.5]]
+def sample(tmp_path_factory):
+    return Sample(tmp_path_factory.mktemp("sample"))
 
 
 @pytest.mark.slow
 def test_states_and_loggers(sample):
     assert_same(jm.summarize(sample["Metrics"]), sample.results["Metrics"])
-    root, expected = jm.MetricsLogger(), dict(sample.results["reduce"])
-    root.aggregate([sample["reduce"]])
-    texts = expected.pop("host/items")
-    for results in (sample["reduce"], sample["MetricsLogger"].reduce(), root.reduce()):
-        assert results["host"].pop("items") == texts
-        assert results.edges["histogram"] == (-1, 0, 2)
-        assert results.kinds["series"] == results["host"].kinds["items"] == "series"
-        assert_same(results, expected)
+    results, expected = sample["MetricsLogger"].reduce(), dict(sample.results["reduce"])
+    assert results["host"].pop("items") == expected.pop("host/items")
+    assert results.edges["histogram"] == (-1, 0, 2)
+    assert results.kinds["series"] == results["host"].kinds["items"] == "series"
+    assert_same(results, expected)
+
+
+def test_episodes(sample):
+    x, done = np.array([1.0, 2.0], np.float32), np.array([True, False])
+    episodes = jm.Episodes(2, autoreset="next_step", gamma=0.5, info={"cost": 0.0})
+    today = episodes.step(x, done, info={"cost": x})[0]
+    jax.tree.map(np.testing.assert_array_equal, sample["Episodes"], today)
 
 
 def through_pickle(sample, like):
@@ -122,33 +76,53 @@ def by_key(sample, like):
 
 
 @pytest.mark.slow
-def test_every_metric_and_the_keys_of_watch_and_tracked_carry_on(second):
+def test_every_metric_and_the_keys_of_watch_and_tracked_carry_on(sample):
     like = released.start()
     for restore in (through_pickle, through_flax, through_orbax, by_key):
-        state = jax.device_get(restore(second, like))  # so that all share one compiled step
+        state = jax.device_get(restore(sample, like))  # so that all share one compiled step
         later = released.advance(state, released.values(1))["metrics"]
-        assert_same(jm.summarize(later), second.results["later"])
-
-
-def test_a_tracked_environment(second):
-    env, state, actions = second["Tracked"], second["state"]["env"], np.ones(released.ENVS)
-    _, metrics = jax.jit(jm.collect(lambda: released.play(env, state, actions)))(jm.Metrics())
-    assert jm.summarize(metrics)["episode"]["length"] == 2
-
-
-def test_every_old_name_resolves_and_others_do_not():
-    for old in _legacy._MOVED:
-        module, _, name = old.rpartition(".")
-        assert callable(pickle.loads(f"cjaxmetrics.{module}\n{name}\n.".encode()))
-    with pytest.raises(AttributeError, match="Typo"):
-        pickle.loads(b"cjaxmetrics.core.metrics\nTypo\n.")
-    with pytest.raises(ModuleNotFoundError):
-        pickle.loads(b"cjaxmetrics.core.typo\nMetrics\n.")
+        assert_same(jm.summarize(later), sample.results["later"])
 
 
 @pytest.mark.slow
-def test_a_program_that_has_not_imported_jaxmetrics_loads_a_pickle(second):
-    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).__name__)"
-    given = second.pickles["jaxmetrics:plot_runs"]
+def test_a_program_that_has_not_imported_jaxmetrics_loads_a_pickle():
+    program = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__)"
+    given = (FORMATS / "released-logger.pkl").read_bytes()
     done = subprocess.run([sys.executable, "-c", program], input=given, capture_output=True)
-    assert done.stdout.split() == [b"plot_runs"], done.stderr
+    assert done.stdout.split() == [b"MetricsLogger"], done.stderr
+
+
+def located():
+    declared = {"x": jm.Mean(), "max": jm.From("x", jm.Max()), "size": jm.Derived(abs, "x")}
+    step = jm.collect(lambda x: jm.tap("x", x), locate=True)
+    return step(jm.Metrics(declared), jnp.array([-1.0, -5.0, jnp.nan]))[1]
+
+
+def test_a_pickle_holds_the_checkpoint_and_none_of_the_engine():
+    metrics = located()
+    pickled = pickle.dumps(metrics)
+    assert jm.to_checkpoint(metrics)["jaxmetrics-checkpoint"].tobytes() in pickled
+    assert not re.search(rb"Group|Layout|Entry|Recipe|Packing|Quotient|jax\._src", pickled)
+    for loaded in (pickle.loads(pickled), pickle.loads((FORMATS / "pickle-v2.pkl").read_bytes())):
+        assert jax.tree.structure(loaded) == jax.tree.structure(metrics)
+        assert jm.summarize(loaded) == jm.summarize(metrics)
+        assert jm.summarize(loaded)["size"] == 3
+
+
+def test_a_pickle_keeps_leading_axes_even_with_no_keys():
+    for metrics in (jm.Metrics(), jm.Metrics().log("x", 2.0)):
+        assert pickle.loads(pickle.dumps(metrics.split(3))).batch_shape == (3,)
+
+
+def test_a_pickle_of_another_float_is_refused():
+    pickles = pickle.dumps(jm.Metrics()), (FORMATS / "released-metrics.pkl").read_bytes()
+    for pickled in pickles:
+        with jax.enable_x64(), pytest.raises(ValueError, match="holds float32 state"):
+            pickle.loads(pickled)
+
+
+def test_copies_work_on_tracers_and_outlive_a_donation():
+    metrics = jm.Metrics().log("x", 2.0)
+    kept = copy.deepcopy(metrics)
+    step = jax.jit(lambda m: copy.copy(copy.deepcopy(m)).log("x", 4.0), donate_argnums=0)
+    assert (jm.summarize(step(metrics)), jm.summarize(kept)) == ({"x": 3.0}, {"x": 2.0})

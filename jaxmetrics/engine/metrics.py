@@ -1,25 +1,28 @@
 """`Metrics`, the immutable pytree that holds all metric state."""
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-from flax import struct
+from flax import serialization, struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import gather
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine import derived, first_nonfinite, kernels, layout
+from jaxmetrics.engine.archive import Archive, archived, check_float
 from jaxmetrics.engine.derived import DerivedReadings, Formulas
+from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.layout import Entry, Layout
 from jaxmetrics.engine.packing import Arrays
 from jaxmetrics.engine.readings import Readings
 from jaxmetrics.engine.routing import route
-from jaxmetrics.engine.values import Input, flatten_inputs
+from jaxmetrics.engine.values import flatten_inputs
 from jaxmetrics.results.kinds import nest_sorted
 
 
@@ -67,8 +70,30 @@ class Metrics:
             _keys = _Keys.of(_groups, derived.joined((), formulas, (x.key for x in entries)))
         vars(self).update(_groups=_groups, _keys=_keys or _Keys.of(_groups, ()))
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        Metrics.__init__(self, **fields)  # an older pickle has only the groups
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the declaration and a checkpoint, so that the engine is free to change."""
+        entries = (x for x in entries_of(self).values() if not x.key.startswith("_"))
+        return {
+            "keys": [(entry.key, entry.metric, entry.sources) for entry in entries],
+            "derived": formulas_of(self),
+            "checkpoint": archived(groups_of(self)),
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if "checkpoint" not in stored:
+            stored = _migrated(stored)
+        archive = Archive.of(stored["checkpoint"], "The pickled state")
+        entries = [Entry(*each) for each in stored["keys"]]
+        if first_nonfinite.PLACE in archive.keys:
+            entries += first_nonfinite.entries()
+        groups = map(archive.restored, layout.arrange((), entries))
+        vars(self).update(vars(from_groups(groups, stored["derived"])))
+
+    def __copy__(self) -> "Metrics":
+        return self  # `copy` would otherwise pickle it, which tracers and shardings do not survive
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Metrics":
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -203,7 +228,7 @@ class Metrics:
         groups = {name: Group(change(each), each.layout) for name, each in self._groups.items()}
         return Metrics(_groups=groups, _keys=self._keys)
 
-    def _updated(self, inputs: dict[str, Input], over_time: bool) -> "Metrics":
+    def _updated(self, inputs: dict[str, Feed], over_time: bool) -> "Metrics":
         if not self._is_plain:
             raise ValueError(
                 f"Cannot feed {', '.join(map(repr, list(inputs)[:3]))} to a state with leading "
@@ -213,6 +238,17 @@ class Metrics:
         feeds = route(layouts_of(self), inputs, over_time)
         new = {name: self._groups[name].updated(each, over_time) for name, each in feeds.items()}
         return Metrics(_groups=self._groups | new, _keys=self._keys)
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Today's pickle of a state whose own fields were pickled, as they were up to version 0.1.0."""
+    old = list(fields["_groups"].values())
+    check_float("The pickled state", old[0].recipe.dtype.name)
+    entries = [[Entry(x.key, x.metric, x.sources) for x in each.layout.entries] for each in old]
+    layouts = [layout.arrange((), each)[0] for each in entries]
+    groups = (Group(group.arrays, each) for group, each in zip(old, layouts, strict=True))
+    formulas = fields["_keys"].formulas if "_keys" in fields else ()
+    return from_groups(groups, formulas).__getstate__()
 
 
 def from_groups(groups: Iterable[Group], formulas: Formulas = ()) -> Metrics:
@@ -280,7 +316,7 @@ def declared_for(metrics: Metrics, key: keys.Key, value: Any, metric: Metric | N
 
 
 def _logged_entries(
-    metrics: Metrics, key: str, inputs: dict[str, Input], metric: Metric | None
+    metrics: Metrics, key: str, inputs: dict[str, Feed], metric: Metric | None
 ) -> list[Entry]:
     if metric is None:
         layouts = layouts_of(metrics)
@@ -313,3 +349,25 @@ def _declared(declaration: Any) -> tuple[list[Entry], Formulas]:
     if isinstance(declaration, Metrics):
         return list(entries_of(declaration).values()), formulas_of(declaration)
     return layout.parse(declaration)
+
+
+def _to_state_dict(metrics: Metrics) -> dict[str, Arrays]:
+    return {group.layout.name: dict(group.arrays) for group in groups_of(metrics)}
+
+
+def _from_state_dict(target: Metrics, stored: dict[str, Arrays]) -> Metrics:
+    """Flax's own restore would ignore stored groups that the target lacks."""
+    if stored.keys() != {each.name for each in layouts_of(target)}:
+        changed = [each for each in layouts_of(target) if each.name not in stored]
+        culprits = [key for each in changed for key in each.rows]
+        raise ValueError(
+            "These metrics were saved with another declaration"
+            + (f", which differs in or beside the keys {culprits[:8]}" if culprits else "")
+            + ". Restore into the declaration that was saved, then declare() new keys; or use "
+            "jaxmetrics.save and load, which match by key."
+        )
+    groups = (Group(dict(stored[each.name]), each) for each in layouts_of(target))
+    return from_groups(groups, formulas_of(target))
+
+
+serialization.register_serialization_state(Metrics, _to_state_dict, _from_state_dict, override=True)

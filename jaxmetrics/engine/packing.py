@@ -73,6 +73,12 @@ class Packing:
         self.leaves = named_leaves(template)
         self._owner = owner
         self._structure: Any = jax.tree.structure(template)
+        is_wide = any(_word_count(leaf) > 1 for leaf in self.leaves.values())
+        if is_wide and jax.default_backend() == "tpu":
+            raise TypeError(
+                f"The state of {owner} has 64-bit numbers, whose bits a TPU cannot store as words. "
+                "Switch jax_enable_x64 off: sums and counts are exact without it."
+            )
         if not all(leaf.size for leaf in self.leaves.values()):
             raise ValueError(f"The state of {owner} has a zero-size array. Remove it from init().")
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
@@ -65,3 +66,10 @@ def test_a_tree_that_is_too_deep_or_contains_itself_is_refused(take):
     for tree in (nested(5000, 1.0), loop):
         with pytest.raises(ValueError, match="the limit is 100 levels"):
             take(tree)
+
+
+def test_a_tpu_refuses_a_state_of_64_bits(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with jax.enable_x64(), pytest.raises(TypeError, match="Switch jax_enable_x64 off"):
+        jm.Metrics({"x": jm.Mean()})
+    assert jm.summarize(jm.Metrics().log("x", 2.0)) == {"x": 2.0}
