@@ -15,11 +15,11 @@ from jaxmetrics.core import keys
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine.first_nonfinite import FirstPlace
-from jaxmetrics.loggers import reducers, windows
+from jaxmetrics.loggers import metrics, reducers, windows
 from jaxmetrics.loggers.blocks import Blocks
 from jaxmetrics.loggers.device import Places, States
 from jaxmetrics.loggers.formulas import Functions
-from jaxmetrics.loggers.metrics import DeviceState, Formula, Items, Percentiles, Throughput, canonical
+from jaxmetrics.loggers.metrics import DeviceState, Throughput, canonical
 from jaxmetrics.loggers.reducers import Part, Reducer, Skipped
 from jaxmetrics.loggers.values import MOST_ELEMENTS, size_of
 from jaxmetrics.results.kinds import Flat
@@ -38,10 +38,10 @@ _REDUCERS: dict[type, type[Reducer]] = {
     Mean: reducers.Means,
     Ema: reducers.Emas,
     Ratio: reducers.Ratios,
-    Percentiles: windows.Ranks,
-    Items: windows.Lists,
+    metrics.Percentiles: windows.Ranks,
+    metrics.Items: windows.Lists,
     DeviceState: States,
-    Formula: Functions,
+    metrics.Formula: Functions,
 }
 
 

@@ -11,7 +11,13 @@ from typing import NamedTuple
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.loggers.accumulator import NOTHING, Accumulator, Increment, RateAccumulator, Stopwatch
+from jaxmetrics.loggers.accumulator import (
+    NOTHING,
+    Accumulator,
+    Increment,
+    RateAccumulator,
+    Stopwatch,
+)
 from jaxmetrics.loggers.device import Taken
 from jaxmetrics.loggers.exports import Export, Ledger, Share, random_name
 from jaxmetrics.loggers.metrics import DeviceState, Throughput, canonical

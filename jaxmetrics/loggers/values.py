@@ -179,7 +179,7 @@ class Reduced(NamedTuple):
 
 
 class HostBatch(NamedTuple):
-    """The finite numbers of some ticks, oldest first. It serves a metric's `measure` as a `Batch`."""
+    """The finite numbers of some ticks, oldest first. A metric measures it as a `Batch`."""
 
     values: np.ndarray
     skipped: int = 0  # how many others there were

@@ -7,12 +7,13 @@ import warnings
 from typing import Any
 
 from jaxmetrics.core import keys
-from jaxmetrics.loggers.values import capture_item, on_host, refuse_tracer
+from jaxmetrics.loggers.values import refuse_tracer
 from jaxmetrics.logs import reconfiguring
 from jaxmetrics.logs.handlers import TRACE, Traced
 from jaxmetrics.logs.rlog import NamedMetric
 from jaxmetrics.logs.routing import Router
-from jaxmetrics.results.kinds import Flat, Result, values_of
+from jaxmetrics.reporting import host_values
+from jaxmetrics.results.kinds import Flat, Result, value_of, values_of
 from jaxmetrics.results.record import Record, fields_of
 from jaxmetrics.results.text import printable
 from jaxmetrics.results.writable import results_of
@@ -114,15 +115,15 @@ class Logger(logging.LoggerAdapter):
         return flat | keys.nest(values)
 
     def _record(self, step: Any, values: dict[str, Any]) -> Record:
-        given = keys.flatten(values)
-        keys.check_no_parents(given)
+        given = {key: refuse_tracer(key, value) for key, value in keys.flatten(values).items()}
+        flat = host_values.copied(given)
         # `**summary` passes only the values on, so its histograms and series are known by identity.
         known = {id(each.value): each for each in self._summary.values() if type(each) is Result}
-        flat: Flat = {}
         for key, value in given.items():
-            copy = on_host(capture_item(key, value))
-            flat[key] = known[id(value)]._replace(value=copy) if id(value) in known else copy
-        return Record(_checked_step(step), time=time.time(), **fields_of(flat))
+            if id(value) in known:
+                flat[key] = known[id(value)]._replace(value=value_of(flat[key]))
+        fields = fields_of(host_values.on_host(flat))
+        return Record(_checked_step(step), time=time.time(), **fields)
 
     def _emit(self, record: Record) -> None:
         reconfiguring.restore()

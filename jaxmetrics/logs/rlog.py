@@ -136,7 +136,7 @@ def _named(name: str, metargs: Metargs, make: Callable[[str], Metric]) -> NamedM
 def _parsed(
     name: str, metargs: Metargs, most: float = math.inf
 ) -> tuple[list[str], tuple[Transform | None, ...]]:
-    """The value that each argument reads, and its function. A number reads the named one's shape."""
+    """The value that each argument reads, and its function. A number takes the other's shape."""
     listed = [name] if metargs is None else [metargs] if isinstance(metargs, str) else metargs
     texts = {each: _METARG.fullmatch(each) for each in listed if isinstance(each, str)}
     named = {text: match for text, match in texts.items() if match}

@@ -1,10 +1,6 @@
-"""The loggers behind two `released-*` samples. Commit 311454d wrote those by running this file."""
+"""What commit 311454d logged for `released-logger.pkl`, with the seeds 0 to 2."""
 
-import json
 import math
-import pickle
-import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,29 +56,7 @@ def without_clocks(results):
     return {key: np.asarray(value).tolist() for key, value in timeless.items()}
 
 
-def carried_on(logger, result):
-    """What a pickled logger and a pickled result of an earlier interval of it lead to."""
-    root, branch = jm.MetricsLogger(), jm.MetricsLogger()
-    root.aggregate([result, result])
-    branch.aggregate([result["window"], result["device"]], key="all")
-    merged, peeked = root.reduce(), logger.peek()
-    root.aggregate([result, later := logged(logger, 3).reduce()])
-    found = {"result": result, "merged": merged, "branch": branch.reduce(), "peeked": peeked}
-    found |= {"later": later, "root": root.reduce()}
-    kinds = {"kinds": result.kinds, "edges": {key: list(x) for key, x in result.edges.items()}}
-    return {name: without_clocks(each) for name, each in found.items()} | kinds
-
-
-def write(folder):
-    logger = logged(jm.MetricsLogger(), 0)
-    logger.get_state()
-    result = pickle.dumps(logged(logger, 1).reduce())
-    logger = pickle.dumps(logged(logger, 2))
-    (folder / "released-logger.pkl").write_bytes(logger)
-    (folder / "released-reduce.pkl").write_bytes(result)
-    expected = carried_on(pickle.loads(logger), pickle.loads(result))
-    (folder / "released-logger-results.json").write_text(json.dumps(expected))
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]).resolve())
+def carried_on(logger):
+    """What a pickled logger leads to."""
+    peeked = without_clocks(logger.peek())
+    return {"peeked": peeked, "later": without_clocks(logged(logger, 3).reduce())}

@@ -163,8 +163,8 @@ def test_later_calls_may_leave_out_clear_on_reduce_but_not_change_the_statistic(
     logger.log_value("x", 4)
     assert not recwarn
     for options in ({"reduce": "mean"}, {"reduce": "lifetime_sum"}, {"clear_on_reduce": False}):
-        with pytest.warns(UserWarning, match="'x' stays sum"):
-            logger.log_value("x", 0, **{"reduce": "sum"} | options)
+        with pytest.raises(ValueError, match="'x' is Sum"):
+            logger.log_value("x", 5, **{"reduce": "sum"} | options)
     assert (logger.reduce(), logger.reduce()) == ({"x": 10}, {"x": 0})
 
 
@@ -224,12 +224,11 @@ def test_the_first_call_fixes_the_settings(logger, recwarn):
     for _ in range(2):
         logger.log_value("p", 3, percentiles=np.array([25, 75]))
     assert not recwarn
-    with pytest.warns(UserWarning, match="'x' stays sum") as caught:
+    with pytest.raises(ValueError, match=r"'x' is Sum.* ask for Max"):
         logger.log_value("x", 4, reduce="max")
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="with_throughput=True"):
+    with pytest.raises(ValueError, match="ask for Throughput"):
         logger.log_value("x", 0, reduce="sum", with_throughput=True)
-    assert logger.reduce() == {"x": 10, "p": {"25": 3, "75": 3}}
+    assert logger.reduce() == {"x": 6, "p": {"25": 3, "75": 3}}
 
 
 def test_keys_peek_delete_and_reset(logger):

@@ -122,14 +122,25 @@ def test_the_returned_state_may_be_donated():
     assert logger.reduce() == {"n": 3, "w": 1}
 
 
-def test_a_worker_that_goes_missing_from_a_lifetime_key_is_announced():
-    root, workers = jm.MetricsLogger(), [jm.MetricsLogger(), jm.MetricsLogger()]
-    for worker in workers:
-        worker.log_metrics(jm.Metrics({"n": jm.Counter()}).update({"n": 30}))
-    root.aggregate([worker.reduce() for worker in workers])
-    assert root.peek("n") == 60
-    with pytest.warns(UserWarning, match=r"\['n'\] no longer include"):
-        root.aggregate([workers[0].reduce()])
+def test_a_lifetime_key_keeps_an_absent_worker_and_refuses_one_in_its_place():
+    def counted(logger, n):
+        logger.log_metrics(jm.Metrics({"n": jm.Counter()}).update({"n": n}))
+        return logger.reduce()
+
+    root, first, second, restarted = (jm.MetricsLogger() for _ in range(4))
+    old = counted(first, 30)
+    root.aggregate([old, counted(second, 30)])
+    assert root.reduce() == {"n": 60}
+    root.aggregate([newest := counted(first, 35)])
+    root.aggregate([old])
+    assert counted(root, 100) == {"n": 165}
+    results = [newest, counted(restarted, 31)]
+    with pytest.raises(ValueError, match="'n' has a new worker and lacks an earlier one"):
+        root.aggregate(results)
+    assert root.peek("n") == 165
+    root.delete("n")
+    root.aggregate(results)
+    assert root.peek("n") == 66
 
 
 def test_clashes_are_refused():
@@ -140,7 +151,7 @@ def test_clashes_are_refused():
         logger.log_value("x", 5.0)
     with pytest.raises(ValueError, match=r"'x' is .*Mean.* and .*Sum"):
         logger.log_metrics(jm.Metrics({"x": jm.Sum()}))
-    with pytest.raises(ValueError, match="'host' is ema"):
+    with pytest.raises(ValueError, match="'host' is Ema"):
         logger.log_metrics(jm.Metrics({"host": jm.Ema(), "new": jm.Sum()}))
     with pytest.raises(TypeError, match="being traced"):
         jax.jit(logger.log_metrics)(metrics)

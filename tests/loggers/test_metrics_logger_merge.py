@@ -177,20 +177,18 @@ def test_emas_weigh_each_worker_alike_at_any_depth():
     one = worker(0)
     first = one.reduce()
     one.log_value("x", 8)
-    with pytest.warns(UserWarning, match="no longer include"):
-        root.aggregate([one.reduce(), first, worker(10).reduce()])
+    root.reduce()
+    root.aggregate([one.reduce(), first, worker(10).reduce()])
     assert root.peek("x") == 7
 
 
-def test_emas_merged_one_worker_at_a_time_warn_within_an_interval(recwarn):
+def test_emas_merged_one_worker_at_a_time_are_averaged_within_an_interval():
     root, workers = jm.MetricsLogger(), [having([1]), having([3])]
-    for worker in workers:
-        root.reduce()
+    for worker in (*workers, workers[0]):
         root.log_dict(worker.reduce())
-        root.log_dict(worker.reduce())
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"\['x'\] no longer include.*in one call"):
-        root.log_dict(workers[0].reduce())
+    assert root.reduce() == {"x": 2}
+    root.log_dict(workers[1].reduce())
+    assert root.reduce() == {"x": 3}
 
 
 def test_one_result_can_go_under_several_keys():
@@ -278,7 +276,7 @@ def test_edits_of_a_result_are_never_ignored():
 
 def test_a_refused_merge_changes_nothing():
     root, good = having([1], reduce="sum"), having([2], reduce="sum").reduce()
-    with pytest.raises(ValueError, match=r"'x' is sum .* and max"):
+    with pytest.raises(ValueError, match=r"'x' is Sum.* and Max"):
         root.aggregate([good, having([3], reduce="max").reduce()])
     with pytest.raises(ValueError, match=r"'x' is sum .* and ema"):
         root.aggregate([having([3]).reduce()])

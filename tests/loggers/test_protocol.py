@@ -157,9 +157,22 @@ class Several(jm.Metric):
         return {at: self.metrics[at].compute(each) for at, each in enumerate(state)}
 
 
+@dataclasses.dataclass(frozen=True)
+class SeveralInOrder(Several, jm.InputMetric):
+    def then(self, earlier, later):
+        return [x.then(*pair) for x, *pair in zip(self.metrics, earlier, later, strict=True)]
+
+
+def test_a_users_wrapper_of_an_ordered_metric_must_say_how_intervals_join():
+    logger = jm.MetricsLogger()
+    with pytest.raises(TypeError, match=r"'x' is a .*then\(earlier, later\)"):
+        logger.log_metrics(jm.Metrics({"x": Several((jm.Sum(), jm.Last()))}))
+    assert logger.reduce() == {}
+
+
 @pytest.mark.slow
 def test_a_users_wrapper_keeps_the_order_of_its_intervals():
-    wrapper = Several((jm.Last(), jm.Window(2, reduce="sum"), jm.Ema(1.0), jm.Sum()))
+    wrapper = SeveralInOrder((jm.Last(), jm.Window(2, reduce="sum"), jm.Ema(1.0), jm.Sum()))
     logger, metrics = jm.MetricsLogger(), jm.Metrics({"x": jm.By("code", wrapper, ("only",))})
     # A tick with no value makes the later interval's value look the older one.
     for ticks in ([8.0, 1.0], [4.0, 2.0, math.nan], [math.nan]):

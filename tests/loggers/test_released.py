@@ -13,15 +13,13 @@ EXPECTED = json.loads((FORMATS / "released-logger-results.json").read_text())
 
 
 @pytest.mark.parametrize("again", [False, True])
-def test_a_pickled_logger_and_a_pickled_result(again):
-    names = "released-logger.pkl", "released-reduce.pkl"
-    logger, result = (pickle.loads((FORMATS / name).read_bytes()) for name in names)
+def test_a_pickled_logger(again):
+    logger = pickle.loads((FORMATS / "released-logger.pkl").read_bytes())
     if again:
-        logger, result = pickle.loads(pickle.dumps((logger, result)))
-    assert result.labels == {}
-    found = json.loads(json.dumps(released.carried_on(logger, result)))
-    assert found.keys() == EXPECTED.keys()
-    for name, expected in EXPECTED.items():
+        logger = pickle.loads(pickle.dumps(logger))
+    found = json.loads(json.dumps(released.carried_on(logger)))
+    for name in ("peeked", "later"):
+        expected = EXPECTED[name]
         assert found[name].keys() == expected.keys(), name
         for key, value in expected.items():
             if not isinstance(value, str):

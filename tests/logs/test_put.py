@@ -231,3 +231,10 @@ def test_a_metric_of_the_host_is_refused_elsewhere(log, metric):
         log.add_metrics({"x": jm.By("code", metric, 2)})
     with pytest.raises(TypeError, match="works only in"):
         log.add_metrics({"x": jm.From("y", logs.Smoothed(jm.Mean(), 0.5))})
+
+
+def test_a_ratio_leaves_a_masked_pair_out_of_both_sums(log):
+    log.add_metrics({"ratio": jm.Ratio("a", "b")})
+    log.put(a=jm.Masked(np.ones(4), [1, 1, 0, 0]), b=[1, 1, math.nan, 1])
+    log.put(a=7, b=jm.Masked(1, False))
+    assert log.summarize() == {"ratio": 1}

@@ -168,3 +168,21 @@ def test_functions_in_metargs_take_arrays_and_skip_nan(log):
 def test_bad_metargs_are_named(metargs):
     with pytest.raises(ValueError, match="'mean' got metargs="):
         logs.AvgMetric("mean", metargs=metargs)
+
+
+def test_a_number_counts_once_for_each_value_of_the_other_argument(log, clock):
+    log.addMetrics(
+        logs.AvgMetric("steps", metargs=[1, "done"]),
+        logs.EpisodicMetric("length", metargs=[1, "done"]),
+        logs.EWMAvgMetric("frames", metargs=[4, "int(done)"]),
+        logs.FPSMetric("per second", metargs=[2, "done"]),
+        logs.EpisodicMetric("half", metargs=["done", 2]),
+    )
+    for done in (0, 0, 1, 0, 1, 0, 0, 0):
+        log.put(done=bool(done))
+    clock[0] += 4
+    expected = {"steps": 4, "length": 2.5, "frames": 16, "per second": 4, "half": 0.125}
+    assert log.summarize() == expected
+    log.addMetrics(pickle.loads(pickle.dumps(logs.AvgMetric("vector", metargs=[1, "dones"]))))
+    log.put(dones=jm.Masked(jnp.array([0, 1, 0, 0, 1]), np.array([1, 1, 1, 0, 0])))
+    assert log.summarize()["vector"] == 3
