@@ -278,7 +278,7 @@ def test_a_refused_merge_changes_nothing():
     root, good = having([1], reduce="sum"), having([2], reduce="sum").reduce()
     with pytest.raises(ValueError, match=r"'x' is Sum.* and Max"):
         root.aggregate([good, having([3], reduce="max").reduce()])
-    with pytest.raises(ValueError, match=r"'x' is sum .* and ema"):
+    with pytest.raises(ValueError, match=r"'x' is Sum.* and Ema"):
         root.aggregate([having([3]).reduce()])
     with pytest.raises(ValueError, match="parent"):
         root.aggregate([good], key="x")
