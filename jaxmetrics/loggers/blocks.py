@@ -16,10 +16,9 @@ import numpy as np
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine import layout
 from jaxmetrics.engine.checks import checked_feed
-from jaxmetrics.engine.feeds import Feed, Form, prepared
+from jaxmetrics.engine.feeds import Feed, Form, prepared, with_observed
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import from_groups
-from jaxmetrics.engine.values import Input
 from jaxmetrics.loggers.device import States, device_state, take
 from jaxmetrics.loggers.reducers import Part
 from jaxmetrics.loggers.values import MOST_ELEMENTS, SCALARS, all_of, as_input, copied, product
@@ -73,7 +72,7 @@ class Blocks(States):
             while numbers := list(itertools.islice(ticks, _MOST_TICKS)):
                 padded = np.pad(numbers, (0, _padded(len(numbers)) - len(numbers)))
                 mask = np.arange(len(padded)) < len(numbers)
-                yield checked_feed(self._entry, [Input(self.key, padded, (mask,))], True)
+                yield checked_feed(self._entry, [Feed(self.key, padded, (mask,))], True)
 
 
 def _runs(ticks: list[Feed]) -> Iterator[list[Feed]]:
@@ -100,14 +99,15 @@ def _block(ticks: list[Feed], kept: tuple[int, ...], dtype: np.dtype) -> Feed:
             row[:width] = array.reshape(width, *kept)
         return block
 
-    given = jax.tree.map(stacked, *(tick.given for tick in ticks))
+    observed = jax.tree.map(stacked, *(Feed("", x.value, integers=x.integers) for x in ticks))
     mask, weights, skipped = stacked(*(all_of(x.masks, x.shape) for x in ticks)), [], []
     if any(tick.weights for tick in ticks):
         weights = [stacked(*(product(tick.weights, tick.shape) for tick in ticks)).astype(dtype)]
     if any(tick.skipped for tick in ticks):
         zeros = (np.zeros(tick.shape, np.uint32) for tick in ticks)
-        skipped = [stacked(*map(sum, (tick.skipped for tick in ticks), zeros))]
-    return Feed(given, (mask,), tuple(weights), tuple(skipped), Form.of(given))
+        skipped = [(stacked(*map(sum, (tick.skipped_counts() for tick in ticks), zeros)), ())]
+    form = Form.of(observed)._replace(rows=ticks[0].form.rows)
+    return with_observed(Feed("", None, (mask,), (*weights,), (*skipped,), form=form), observed)
 
 
 def _padded(size: int) -> int:

@@ -22,7 +22,7 @@ from jaxmetrics.loggers.formulas import Function, formula_for
 from jaxmetrics.loggers.merging import MergingStore
 from jaxmetrics.loggers.metrics import Options, Throughput, canonical, metric_for, parse
 from jaxmetrics.loggers.results import Results, shares_of, taken_apart
-from jaxmetrics.results.kinds import values_of
+from jaxmetrics.results.kinds import values_of, with_no_data_marked
 from jaxmetrics.stats.ratio import Ratio
 
 
@@ -277,7 +277,7 @@ class MetricsLogger:
         with self._lock:
             near = self._store.near(name)
             self._store.settle(near)
-            flat = values_of(self._store.read(near))
+            flat = with_no_data_marked(values_of(self._store.read(near)))
             accumulator = self._store.accumulators.get(name)
             if throughput and isinstance(accumulator, RateAccumulator):
                 return accumulator.rate()

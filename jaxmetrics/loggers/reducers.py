@@ -16,13 +16,14 @@ import numpy as np
 
 from jaxmetrics.core.exact import Total
 from jaxmetrics.core.mean import Mean, Quotient
+from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.loggers.values import (
     Captured,
-    Deferred,
     HostBatch,
     as_float64,
     batch_of,
     capture_numbers,
+    elements,
     extremes,
     shape_of,
     skipped_earlier,
@@ -152,11 +153,11 @@ def _integer_total(buffered: list[Captured]) -> int | None:
     for each in buffered:
         if isinstance(each, int):
             total += each
-        elif not isinstance(each, Deferred):
+        elif not isinstance(each, Feed):
             if math.isfinite(each):
                 return None
-        elif each.array.dtype.kind in "biu" and not each.weights:
-            total += sum(each.elements()[0].tolist())
+        elif each.value.dtype.kind in "biu" and not each.weights:
+            total += sum(elements(each)[0].tolist())
         elif batch_of([each]).values.size:
             return None
     return total
@@ -170,7 +171,7 @@ class Counts(Sums):
     def capture(self, value: Any, /) -> Captured:
         captured = super().capture(value)
         if type(captured) is not int:
-            numbers = captured.array if isinstance(captured, Deferred) else np.asarray(captured)
+            numbers = captured.value if isinstance(captured, Feed) else np.asarray(captured)
             try:
                 self.metric.prepare(numbers)
             except (TypeError, ValueError) as error:
@@ -272,7 +273,7 @@ class Ratios(Reducer):
 @np.errstate(all="ignore")
 def _pairs(above: Captured, below: Captured) -> np.ndarray:
     """One tick of a ratio as `[2, pairs]`. Sides of one shape share their masks."""
-    arrays = [side for side in (above, below) if isinstance(side, Deferred)]
+    arrays = [side for side in (above, below) if isinstance(side, Feed)]
     masks = [mask for side in arrays for mask in side.masks]
     shared = masks if shape_of(above) == shape_of(below) else []
     return np.reshape(paired([as_float64(above, shared), as_float64(below, shared)]), (2, -1))

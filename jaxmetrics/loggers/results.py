@@ -8,7 +8,7 @@ import jax
 from jaxmetrics.core import keys
 from jaxmetrics.engine.first_nonfinite import PLACE
 from jaxmetrics.loggers.exports import Export, Share
-from jaxmetrics.results.kinds import Flat, Kind, Result, values_of
+from jaxmetrics.results.kinds import Flat, Kind, Result, values_of, with_no_data_marked
 from jaxmetrics.results.record import fields_of
 
 _RESERVED = keys.NONFINITE, keys.DROPPED, keys.FIRST_NONFINITE
@@ -24,7 +24,9 @@ class Results(dict[str, Any]):
 
     @classmethod
     def of(cls, flat: Flat, export: Export, branches: Container[str]) -> "Results":
-        return cls._wrapped(keys.nest(values_of(flat)), "", flat, export, branches)
+        return cls._wrapped(
+            keys.nest(with_no_data_marked(values_of(flat))), "", flat, export, branches
+        )
 
     @classmethod
     def _wrapped(cls, node: dict[str, Any], branch: str, *shared: Any) -> "Results":

@@ -12,17 +12,10 @@ import numpy as np
 
 from jaxmetrics.core.exact import Total
 from jaxmetrics.engine.feeds import Feed
-from jaxmetrics.engine.values import (
-    Input,
-    Leading,
-    Masked,
-    Weighted,
-    align,
-    as_numbers,
-    flatten_inputs,
-)
+from jaxmetrics.engine.values import Leading, Masked, Weighted, align, as_numbers, flatten_inputs
 
 Array = jax.Array | np.ndarray
+Captured = float | int | Feed  # whose arrays are private copies
 Term = Callable[[np.ndarray], np.ndarray]
 
 MOST_ELEMENTS = 2**20  # in one key's buffer
@@ -33,26 +26,14 @@ SCALARS: dict[type, type] = {
 }
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Deferred:
-    """A private copy of an array, which may still be on its way on a device."""
-
-    array: Array
-    masks: tuple[Array, ...] = ()
-    weights: tuple[Array, ...] = ()
-    skipped: tuple["Deferred", ...] = ()  # counts of values that were left out earlier
-
-    def elements(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The elements that count, and their weights if they have any."""
-        array = np.asarray(self.array)
-        if not (self.masks or self.weights):
-            return array.reshape(-1), None
-        weights = product(self.weights, array.shape)
-        wanted = all_of(self.masks, array.shape) & (weights != 0)
-        return array[wanted], weights[wanted] if self.weights else None
-
-
-Captured = float | int | Deferred
+def elements(feed: Feed) -> tuple[np.ndarray, np.ndarray | None]:
+    """Waits for the device, and gives the elements that count, with any weights."""
+    array = np.asarray(feed.value)
+    if not (feed.masks or feed.weights):
+        return array.reshape(-1), None
+    weights = product(feed.weights, array.shape)
+    wanted = all_of(feed.masks, array.shape) & (weights != 0)
+    return array[wanted], weights[wanted] if feed.weights else None
 
 
 def all_of(masks: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
@@ -101,7 +82,7 @@ def with_value(wrapped: Any, change: Callable[[Any], Any]) -> Any:
     return change(wrapped)
 
 
-def as_input(key: str, value: Any) -> Input:
+def as_input(key: str, value: Any) -> Feed:
     """An array, with the masks and weights around it. A list is one array."""
     value = with_value(value, lambda x: x if isinstance(x, np.ma.MaskedArray) else _array(key, x))
     return flatten_inputs(value, key=key)[key]
@@ -112,7 +93,7 @@ def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
     if convert := SCALARS.get(type(value)):
         return convert(value)
     if not isinstance(value, Masked | Weighted | np.ma.MaskedArray):
-        return Deferred(copied(key, _array(key, value)))
+        return Feed(key, copied(key, _array(key, value)))
     given = as_input(key, value)
     if given.weights and not weighs:
         raise TypeError(
@@ -125,9 +106,7 @@ def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
         numbers = each if isinstance(each, Leading) else _array(key, each)
         return copied(key, align(f"The {noun} of {key!r}", numbers, array.shape, {array.ndim}))
 
-    given = given.around(array, fitted)
-    skipped = tuple(Deferred(counts, masks) for counts, masks in given.skipped)
-    return Deferred(array, given.masks, given.weights, skipped)
+    return given.around(array, fitted)
 
 
 def _array(key: str, value: Any) -> Array:
@@ -150,26 +129,26 @@ def size_of(captured: Any) -> int:
         return 1
     if isinstance(captured, (tuple, list, dict)):
         return sum(map(size_of, captured.values() if isinstance(captured, dict) else captured))
-    array = captured.array if isinstance(captured, Deferred) else captured
-    return array.size if isinstance(array, np.ndarray | jax.Array | Feed) else 1
+    array = captured.value if type(captured) is Feed and not captured.is_prepared else captured
+    return array.size if isinstance(array, (np.ndarray, jax.Array, Feed)) else 1
 
 
 def shape_of(captured: Captured) -> tuple[int, ...]:
-    return captured.array.shape if isinstance(captured, Deferred) else ()
+    return captured.value.shape if isinstance(captured, Feed) else ()
 
 
 def as_float64(captured: Captured, masks: Iterable[Array] = ()) -> np.ndarray:
     """A value in its own shape, with 0 where its own masks or these leave it out."""
-    if isinstance(captured, Deferred):
-        array, masks = np.asarray(captured.array).astype(np.float64), (*masks, *captured.masks)
+    if isinstance(captured, Feed):
+        array, masks = np.asarray(captured.value).astype(np.float64), (*masks, *captured.masks)
     else:
         array = np.array(math.inf if abs(captured) > sys.float_info.max else captured, np.float64)
     return np.where(all_of(masks, array.shape), array, 0.0) if masks else array
 
 
 def skipped_earlier(captured: Iterable[Captured]) -> int:
-    counts = (x for each in captured if isinstance(each, Deferred) for x in each.skipped)
-    return sum(int(each.elements()[0].sum()) for each in counts)
+    counts = (count for each in captured if isinstance(each, Feed) for count in each.skipped)
+    return sum(int(elements(Feed("", *count))[0].sum()) for count in counts)
 
 
 class Reduced(NamedTuple):
@@ -212,7 +191,7 @@ def batch_of(buffered: list[Captured]) -> HostBatch:
     except struct.error:  # not all are plain numbers
         earlier = skipped_earlier(buffered)
         pairs = [
-            each.elements() if isinstance(each, Deferred) else (as_float64(each)[None], None)
+            elements(each) if isinstance(each, Feed) else (as_float64(each)[None], None)
             for each in buffered
         ]
         values = np.concatenate([array.astype(np.float64) for array, _ in pairs])

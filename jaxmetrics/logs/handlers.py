@@ -1,11 +1,21 @@
-"""Handlers for structured records."""
+"""Handlers for traces, which outlast another library's call of `logging.config`.
 
+`dictConfig` and `fileConfig` close every handler, disable the loggers that the config does not
+name, and remove the handlers of those that it does. The only sign of this is that handlers are
+closed. So a handler of ours notes down our loggers' settings when it is closed in that way, and
+they are put back the next time that a logger is used.
+"""
+
+import atexit
 import dataclasses
 import logging
+import multiprocessing
 import os
+import threading
+import traceback
 
-from jaxmetrics.logs.reconfiguring import LastingHandler
 from jaxmetrics.results.record import Record, Writer
+from jaxmetrics.runs.outcomes import ErrorWatch, tell_outcome
 from jaxmetrics.writers.tensorboard import TensorBoard
 
 TRACE = 15
@@ -23,8 +33,31 @@ class Traced:
     errors: list[Exception] = dataclasses.field(default_factory=list)
 
 
-class WriterHandler(LastingHandler):
+class TraceHandler(logging.Handler):
+    """Takes traces, and by itself discards them. It stays open when logging is configured anew."""
+
+    def __init__(self) -> None:
+        super().__init__(TRACE)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        if _is_reconfiguring():
+            atexit.register(self.close)  # `logging` forgets it
+        else:
+            super().close()
+            self._finish()
+
+    def _finish(self) -> None:
+        """Writes what is left."""
+
+
+class WriterHandler(TraceHandler):
     """Gives each `trace` to a writer, and closes the writer when it is closed. Text is ignored.
+
+    The writer is then told that the job finished, unless an exception is being handled or has ended
+    the program.
 
     Args:
         writer: Anything with `write(record)` and `close()`.
@@ -34,9 +67,10 @@ class WriterHandler(LastingHandler):
     def __init__(self, writer: Writer, *, owner: str | None = None) -> None:
         if not all(callable(getattr(writer, method, None)) for method in ("write", "close")):
             raise TypeError(f"A writer needs write(record) and close(), but got {writer!r:.80}.")
-        super().__init__(TRACE)
+        super().__init__()
         self.writer: Writer | None = writer
         self._owner = owner
+        self._errors = ErrorWatch()
 
     def emit(self, record: logging.LogRecord) -> None:
         traced = getattr(record, "traced", None)
@@ -48,16 +82,17 @@ class WriterHandler(LastingHandler):
                 traced.errors.append(error)
 
     def flush(self) -> None:
-        if flush := getattr(self.writer, "flush", None):
-            flush()
+        if self.writer is not None and hasattr(self.writer, "flush"):
+            self.writer.flush()
 
-    def close(self) -> None:
-        if self._stays_open():
-            return
+    def _finish(self) -> None:
         writer, self.writer = self.writer, None
-        super().close()
-        if writer is not None:
-            writer.close()
+        if writer is None:
+            return
+        # `multiprocessing` swallows a child's exception, so its exit tells nothing.
+        if threading.main_thread().is_alive() or not multiprocessing.parent_process():
+            tell_outcome(writer, self._errors.error())
+        writer.close()
 
 
 class TensorboardHandler(WriterHandler):
@@ -65,3 +100,36 @@ class TensorboardHandler(WriterHandler):
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         super().__init__(TensorBoard(log_dir))
+
+
+def _is_reconfiguring() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") == "logging.config" for frame, _ in frames)
+
+
+class _Watcher(logging.NullHandler):
+    def close(self) -> None:
+        for logger in _watched.values() if _is_reconfiguring() else ():
+            handlers = [each for each in logger.handlers if isinstance(each, TraceHandler)]
+            _noted.append((logger, logger.disabled, logger.level, handlers))
+
+
+_noted: list[tuple[logging.Logger, bool, int, list[TraceHandler]]] = []
+_watched: dict[str, logging.Logger] = {}
+_watchers = [_Watcher()]  # `logging` holds handlers only weakly
+
+
+def watch(logger: logging.Logger) -> None:
+    _watched[logger.name] = logger
+
+
+def restore() -> None:
+    """Undoes what a config did to the watched loggers' traces. The handlers it gave them stay."""
+    while _noted:
+        logger, disabled, level, handlers = _noted.pop()
+        logger.disabled = disabled
+        if level and not 0 < logger.level <= level:
+            logger.setLevel(level)
+        for handler in handlers:
+            logger.addHandler(handler)
+        _watchers[0] = _Watcher()

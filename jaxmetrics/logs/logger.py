@@ -3,17 +3,15 @@
 import logging
 import operator
 import time
-import warnings
 from typing import Any
 
 from jaxmetrics.core import keys
 from jaxmetrics.loggers.values import refuse_tracer
-from jaxmetrics.logs import reconfiguring
-from jaxmetrics.logs.handlers import TRACE, Traced
+from jaxmetrics.logs.handlers import TRACE, Traced, TraceHandler, restore, watch
 from jaxmetrics.logs.rlog import NamedMetric
 from jaxmetrics.logs.routing import Router
 from jaxmetrics.reporting import host_values
-from jaxmetrics.results.kinds import Flat, Result, value_of, values_of
+from jaxmetrics.results.kinds import Result, value_of, values_of, with_no_data_marked
 from jaxmetrics.results.record import Record, fields_of
 from jaxmetrics.results.text import printable
 from jaxmetrics.results.writable import results_of
@@ -36,17 +34,18 @@ class Logger(logging.LoggerAdapter):
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__(logger)
-        reconfiguring.watch(logger)
+        watch(logger)
         self._router = Router()
         self._flat_keys: set[str] = set()  # those from `addMetrics`
-        self._summary: Flat = {}
+        # `**summary` passes only values on, so its histograms and series are known by identity.
+        self._summarized: dict[int, Result] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("logger"), name)
 
     def isEnabledFor(self, level: int) -> bool:
         """As for the standard logger."""
-        reconfiguring.restore()
+        restore()
         return self.logger.isEnabledFor(level)
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -56,11 +55,13 @@ class Logger(logging.LoggerAdapter):
         """Writes values at a step to the structured handlers, and not to the console or `log.log`.
 
         This waits for JAX arrays. If a handler fails, the others still write, and then it raises.
-        As in RLog, a string alone is logged as text at the level `TRACE`.
+        No logger's level stops a trace, and one that no handler would take raises. As in RLog, a
+        string alone is logged as text at the level `TRACE`.
         """
         if isinstance(step, str) and not values:
             self.log(TRACE, step)
         else:
+            self._require_handler()
             self._emit(self._record(step, values))
 
     def add_metrics(self, declaration: Any) -> None:
@@ -97,6 +98,7 @@ class Logger(logging.LoggerAdapter):
     def trace_and_log(self, step: int, *, reset: bool = True) -> dict[str, Any]:
         """Traces the summary, logs it as a line of text, resets if asked, and returns it."""
         step = _checked_step(step)
+        self._require_handler()
         summary = self._read(reset)
         record = self._record(step, summary)
         cells = [f"{key}={describe(result)}" for key, result in results_of(record)]
@@ -109,45 +111,49 @@ class Logger(logging.LoggerAdapter):
         return self.trace_and_log(step, reset=with_reset)
 
     def _read(self, reset: bool) -> dict[str, Any]:
-        self._summary = self._router.read(reset=reset)
-        values = dict(values_of(self._summary))
-        flat = {key: values.pop(key) for key in self._summary if key in self._flat_keys}
+        results = self._router.read(reset=reset)
+        values = with_no_data_marked(values_of(results))
+        self._summarized = {
+            id(values[key]): each._replace(value=values[key])
+            for key, each in results.items()
+            if type(each) is Result
+        }
+        flat = {key: values.pop(key) for key in results if key in self._flat_keys}
         return flat | keys.nest(values)
 
-    def _record(self, step: Any, values: dict[str, Any]) -> Record:
+    def _record(self, step: int | str, values: dict[str, Any]) -> Record:
         given = {key: refuse_tracer(key, value) for key, value in keys.flatten(values).items()}
         flat = host_values.copied(given)
-        # `**summary` passes only the values on, so its histograms and series are known by identity.
-        known = {id(each.value): each for each in self._summary.values() if type(each) is Result}
         for key, value in given.items():
-            if id(value) in known:
-                flat[key] = known[id(value)]._replace(value=value_of(flat[key]))
-        fields = fields_of(host_values.on_host(flat))
+            if id(value) in self._summarized:
+                flat[key] = self._summarized[id(value)]._replace(value=value_of(flat[key]))
+        fields = fields_of(host_values.on_host(flat, count_nonfinite=True))
         return Record(_checked_step(step), time=time.time(), **fields)
 
     def _emit(self, record: Record) -> None:
-        reconfiguring.restore()
-        if self.logger.manager.disable >= TRACE:
-            warnings.warn(f"logging.disable drops the traces of {self.name!r}.", stacklevel=3)
-        elif self.logger.getEffectiveLevel() > TRACE and not self._has_own_level():
-            warnings.warn(
-                f"Logger {self.name!r} drops its traces, since logs.init has not set it up. Name "
-                "it after the logger that was, as in getLogger('dqn.train') for init('dqn').",
-                stacklevel=3,
-            )
-        traced = Traced(record)
-        self.log(TRACE, "step %d: %s", record.step, record.results, extra={"traced": traced})
+        traced, arguments = Traced(record), (record.step, record.results)
+        entry = self.logger.makeRecord(self.name, TRACE, "", 0, "step %d: %s", arguments, None)
+        entry.traced = traced
+        self.logger.handle(entry)  # not `log`: a level that quiets text must not cost numbers
         if traced.errors:
-            for other in traced.errors[1:]:
-                traced.errors[0].add_note(f"Another handler failed too: {other!r}")
-            raise traced.errors[0]
+            first, *others = traced.errors
+            for other in others:
+                first.add_note(f"Another handler failed too: {other!r}")
+            raise first
 
-    def _has_own_level(self) -> bool:
-        """Whether it or a parent other than the root was given a level."""
-        logger = self.logger
-        while logger.parent is not None and not logger.level:
-            logger = logger.parent
-        return logger.parent is not None
+    def _require_handler(self) -> None:
+        restore()
+        logger: logging.Logger | None = self.logger
+        while logger is not None:
+            for handler in logger.handlers:
+                is_meant = logger is not logging.root and handler.level <= TRACE
+                if is_meant or isinstance(handler, TraceHandler):
+                    return
+            logger = logger.parent if logger.propagate else None
+        raise ValueError(
+            f"Logger {self.name!r} has no handler for traces. Call logs.init first, and name other "
+            "loggers after that one, as in getLogger('dqn.eval') for init('dqn')."
+        )
 
 
 def _checked_step(step: Any) -> int:

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics.logs.handlers import TRACE, Traced
-from jaxmetrics.logs.reconfiguring import LastingHandler
+from jaxmetrics.logs.handlers import Traced, TraceHandler
 from jaxmetrics.results.record import Record
 from jaxmetrics.results.writable import results_of
 from jaxmetrics.runs import storage
@@ -39,7 +38,7 @@ class _File:
             self.unwritten, self.written_at = 0, time.monotonic()
 
 
-class PickleHandler(LastingHandler):
+class PickleHandler(TraceHandler):
     """Keeps `<logger name>.pkl` for each logger: `{key: [{"step", "value", "time"}, ...]}`.
 
     A pickle must be rewritten whole, so this keeps all records in memory, and rewrites a file when
@@ -56,7 +55,7 @@ class PickleHandler(LastingHandler):
         self._folder.mkdir(parents=True, exist_ok=True)
         self._prefix = "" if timestamp is None else f"{timestamp}_"
         self._files: dict[str, _File] = {}
-        super().__init__(TRACE)
+        super().__init__()
 
     def emit(self, record: logging.LogRecord) -> None:
         traced = getattr(record, "traced", None)
@@ -85,14 +84,9 @@ class PickleHandler(LastingHandler):
         finally:
             self.release()
 
-    def close(self) -> None:
-        if self._stays_open():
-            return
-        try:
-            self.flush()
-        finally:
-            self._files = {}
-            super().close()
+    def _finish(self) -> None:
+        self.flush()
+        self._files = {}
 
     def _open(self, name: str) -> _File:
         path = self._folder / f"{urllib.parse.quote(self._prefix + name, safe='')}.pkl"
@@ -105,14 +99,12 @@ class PickleHandler(LastingHandler):
 
 def _add_points(data: dict[str, list[Any]], record: Record) -> None:
     for key, (value, kind, *_) in results_of(record):
-        if kind == "series":
-            points = zip(range(record.step - len(value), record.step), value, strict=True)
-        else:
-            points = zip([record.step], [value], strict=True)
+        is_series = kind == "series"
+        points = enumerate(value, record.step - len(value)) if is_series else [(record.step, value)]
         data.setdefault(f"{key}/value" if key == _TEXT else key, []).extend(
             {"step": step, "value": _plain(each), "time": record.time} for step, each in points
         )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -10,8 +10,7 @@ import threading
 import time
 from collections.abc import Iterable
 
-from jaxmetrics.logs import reconfiguring
-from jaxmetrics.logs.handlers import TRACE, WriterHandler
+from jaxmetrics.logs.handlers import TRACE, TraceHandler, WriterHandler, restore
 from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.pickles import PickleHandler
 from jaxmetrics.results.record import Writer
@@ -35,7 +34,10 @@ def getLogger(name: str | None = None) -> Logger:
     """
     with _lock:
         if name is None:
-            return _loggers[next(reversed(_handlers))] if _handlers else init(_DEFAULT_NAME)
+            if not _handlers:  # text needs no `init`, but a trace must not be discarded unasked
+                log = init(_DEFAULT_NAME)
+                log.removeHandler(_handlers[_DEFAULT_NAME].pop())
+            return _loggers[next(reversed(_handlers))]
         if not isinstance(name, str) or name in ("", "root"):
             raise ValueError(f"A logger needs a name of its own, such as 'dqn', but got {name!r}.")
         if name not in _loggers:
@@ -90,7 +92,7 @@ def init(
     if path is None and (tensorboard or pickle or resume_step is not None):
         raise ValueError("tensorboard, pickle and resume_step need a folder. Pass path= too.")
     with _lock:
-        reconfiguring.restore()
+        restore()
         log, writers = getLogger(name or ""), list(writers)
         formatter = functools.partial(_Formatter, prefix or "", relative_time)
         text: list[logging.Handler] = _console(formatter(datefmt or _CLOCK))
@@ -117,7 +119,7 @@ def init(
 
         logging.addLevelName(TRACE, "TRACE")
         old = _handlers.pop(name, [])
-        _handlers[name] = text + structured
+        _handlers[name] = text + (structured or [TraceHandler()])
         for handler in _handlers[name]:
             log.logger.addHandler(handler)
         log.logger.setLevel(max(1, min(TRACE, text[0].level)))
@@ -132,7 +134,7 @@ def init(
 def close() -> None:
     """Closes and removes all the handlers that `init` made. A normal exit does so too."""
     with _lock, contextlib.ExitStack() as stack:
-        reconfiguring.restore()
+        restore()
         while _handlers:
             name, handlers = _handlers.popitem()
             logger = logging.getLogger(name)

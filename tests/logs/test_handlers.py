@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxmetrics as jm
 from jaxmetrics import logs
+from jaxmetrics.runs.outcomes import read_outcome
 
 
 def points(folder):
@@ -105,6 +106,7 @@ def test_the_pickle_has_rlogs_layout(name, tmp_path):
         "text": ["started now"],
         "err": [{"step": 8, "value": 0.1, "time": time}, {"step": 9, "value": 0.2, "time": time}],
         "loss": [{"step": 10, "value": 0.5, "time": time}],
+        "_nonfinite/none": [{"step": 10, "value": 1, "time": time}],
         "text/value": [{"step": 10, "value": 1, "time": time}],
     }
     assert load(f"{name}.pkl") == {"text": ["again"]}
@@ -134,8 +136,6 @@ def test_standard_handlers_see_the_callers_place_and_extras(log):
 
 
 def test_mistakes_are_named(name, tmp_path):
-    with pytest.warns(UserWarning, match="drops its traces"):
-        logs.getLogger(name).trace(1, loss=1.0)
     log = logs.init(name, writers=[memory := jm.writers.Memory()])
     for arguments, error, message in [
         ({"tensorboard": True}, ValueError, "Pass path="),
@@ -170,6 +170,49 @@ raise KeyboardInterrupt
     assert texts(done.stdout) == ["no set-up"]
     assert len(pickle.loads((tmp_path / "dqn.pkl").read_bytes())["loss"]) == 205
     assert points(tmp_path)["loss"][1] == list(range(205))
+    assert read_outcome(tmp_path).state == "interrupted"
+
+
+def test_closing_stores_how_the_job_ended(name, tmp_path):
+    logs.init(name, tmp_path / "good").trace(1, loss=1.0)
+    logs.close()
+    with pytest.raises(KeyError):
+        try:
+            logs.init(name, tmp_path / "bad").trace(1, loss=1.0)
+            raise KeyError("lr")
+        finally:
+            logs.close()
+    assert read_outcome(tmp_path / "good").state == "finished"
+    failed = read_outcome(tmp_path / "bad")
+    assert (failed.state, failed.error.type) == ("failed", "KeyError")
+
+
+def test_a_trace_that_would_be_lost_raises_and_resets_nothing(name, tmp_path):
+    logs.close()
+    with pytest.raises(ValueError, match="'main' has no handler"):
+        logs.trace(1, loss=1.0)
+    log, stray = logs.init(name, tmp_path), logs.getLogger(f"eval-{name}")
+    stray.add_metrics({"x": jm.Mean()})
+    stray.put(x=1)
+    for trace in (stray.trace, stray.trace_and_log):
+        with pytest.raises(ValueError, match=r"getLogger\('dqn.eval'\)"):
+            trace(1)
+    stray.addHandler(logs.WriterHandler(memory := jm.writers.Memory()))
+    stray.trace_and_log(1)
+    assert memory.records[0].results == {"x": 1}
+    logs.close()
+    with pytest.raises(ValueError, match="no handler"):
+        log.trace(1, loss=1.0)
+
+
+def test_a_nan_is_counted_unless_it_means_no_data(name):
+    log, logger = logs.init(name, writers=[memory := jm.writers.Memory()]), jm.MetricsLogger()
+    log.add_metrics({"return": logs.Episodic("r", "d"), "pair": jm.Mean(shape=(2,))})
+    log.put(r=1.0, d=False, pair=jm.Masked(np.ones(2), np.array([True, False])))
+    logger.log_value("x", [])
+    empty = {"peeked": logger.peek("x"), "reduced": pickle.loads(pickle.dumps(logger.reduce()))}
+    log.trace(1, loss=math.nan, **empty, **log.summarize())
+    assert memory.records[0].results["_nonfinite"] == {"loss": 1}
 
 
 def test_a_summary_keeps_its_kinds_under_another_key(name):

@@ -8,6 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxmetrics as jm
+from jaxmetrics.runs.outcomes import read_outcome
 
 SCRIPT = """
 import io, logging, logging.config, sys
@@ -27,6 +28,8 @@ for step, change in enumerate(
         lambda: configure(loggers={"dqn": {"level": "ERROR", "handlers": []}}),
         lambda: logging.config.fileConfig(io.StringIO(FILE)),
         lambda: logging.basicConfig(force=True),
+        lambda: train.setLevel(logging.INFO),
+        logging.disable,
     ]
 ):
     change()
@@ -34,8 +37,6 @@ for step, change in enumerate(
     train.trace(step, loss=-step)
     if step == 1:
         logs.info("still here")
-logging.disable()
-logs.trace(9, loss=9)
 """
 
 
@@ -43,12 +44,12 @@ logs.trace(9, loss=9)
 def test_traces_go_on_after_logging_is_configured_anew(tmp_path):
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "logging.disable drops the traces of 'dqn'" in done.stderr
     assert "still here" in done.stdout
     assert "still here" in (tmp_path / "log.log").read_text()
-    steps = [0, 1, 2, 3, 4]
+    steps = list(range(7))
     for name, folder in (("dqn", tmp_path), ("dqn.train", tmp_path / "dqn.train")):
         assert jm.read_run(folder)["loss"][0].tolist() == steps
+        assert read_outcome(folder).state == "finished"
         assert [
             each.step for each in EventAccumulator(str(folder)).Reload().Scalars("loss")
         ] == steps
