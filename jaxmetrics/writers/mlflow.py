@@ -5,16 +5,18 @@ import functools
 import itertools
 import os
 import posixpath
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from jaxmetrics._extras import require
 from jaxmetrics.core.keys import join
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs import configs
 from jaxmetrics.runs.folders import digest, run_digest, run_name
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
@@ -25,6 +27,7 @@ from jaxmetrics.writers.tracker_names import mlflow_artifact, mlflow_metric, mlf
 _PARENT_TAG = "mlflow.parentRunId"
 _RUN_TAG = "jaxmetrics.run"  # tells runs apart whose names are the same
 _LONGEST_PARAMETER = 6000
+_DEFAULT_EXPERIMENT = "0"  # every store has it, under whatever name
 _SQLITE = "sqlite:///"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
@@ -44,7 +47,8 @@ class Mlflow:
         experiment: The name of the experiment for the runs that the writer starts, created if
             need be. By default that of `run`, or else the one that MLflow is set to.
         name: The name of the runs that the writer starts. Those are ended by `close`.
-        tracking_uri: The server or store. By default the one that MLflow is set to.
+        tracking_uri: The server or store. By default the one that MLflow is set to. In any other,
+            the active run and `mlflow.set_experiment` do not apply.
         fps: The frames per second of videos, at most 50.
 
     Example:
@@ -66,11 +70,11 @@ class Mlflow:
         self._mlflow = _require("mlflow")
         self._pillow = _require("PIL.Image")
         self._tracking_uri = tracking_uri or self._mlflow.get_tracking_uri()
+        self._store = _store_of(self._tracking_uri)
         self._inherited_id = None
-        if run is None and experiment is None and name is None:
+        if run is None and experiment is None and name is None and self._is_mlflows_store():
             run = self._mlflow.active_run()  # only this thread knows it
-            if self._tracking_uri == self._mlflow.get_tracking_uri():
-                self._inherited_id = os.environ.get("MLFLOW_RUN_ID")
+            self._inherited_id = os.environ.get("MLFLOW_RUN_ID")
         if run is not None and not (isinstance(run, str) or hasattr(run, "info")):
             raise TypeError(f"run must be an MLflow run or its id, but got {run!r}.")
         if run is not None:
@@ -125,8 +129,15 @@ class Mlflow:
     @functools.cached_property
     def _client(self) -> Any:
         # Connecting creates a local store, which a process that never writes must not do.
-        with _one_job_at_a_time(str(self._tracking_uri)):
+        if not self._store.startswith(_SQLITE):
             return self._mlflow.MlflowClient(self._tracking_uri)
+        # MLflow makes the tables of a new SQLite store with no lock, so rival jobs would fail.
+        name = f"jaxmetrics-{digest(os.path.expanduser('~') + self._store)}.lock"
+        with FileLock(Path(tempfile.gettempdir(), name)):
+            return self._mlflow.MlflowClient(self._tracking_uri)
+
+    def _is_mlflows_store(self) -> bool:
+        return self._store == _store_of(self._mlflow.get_tracking_uri())
 
     @functools.cached_property
     def _children(self) -> list[Any]:
@@ -147,7 +158,7 @@ class Mlflow:
         """Logs a run's parameters once. If that fails, its next record or `close` tries again."""
         if mlflow_id not in self._unsent_configs:
             return
-        stored = self._client.get_run(mlflow_id).data.params
+        stored = without_secrets(self._client.get_run(mlflow_id).data.params)
         new, changes = _new_parameters(stored, self._unsent_configs[mlflow_id])
         parameters = [self._mlflow.entities.Param(*each) for each in new.items()]
         self._client.log_batch(mlflow_id, params=parameters, synchronous=True)
@@ -192,8 +203,10 @@ class Mlflow:
             return self._given.info.run_id
         name, mark = mlflow_run(join(self._name or "", run_name(run))), run_digest(run)
         for child in self._children:
-            has_name = mlflow_run(child.info.run_name or "") == name
-            if has_name and child.data.tags.get(_RUN_TAG, mark) == mark:
+            held = child.info.run_name or ""
+            has_name = mlflow_run(held) == name and child.data.tags.get(_RUN_TAG, mark) == mark
+            # A mark that was made from a secret cannot be made again, so the name must do.
+            if has_name or (held != name and without_secrets(held) == name):
                 mlflow_id = child.info.run_id
                 self._client.update_run(mlflow_id, status="RUNNING")
                 break
@@ -211,11 +224,17 @@ class Mlflow:
     def _experiment_id(self) -> str:
         if self._experiment is None and self._given is not None:
             return self._given.info.experiment_id
-        # `mlflow.set_experiment` leaves its choice in this variable.
-        if self._experiment is None and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        # An experiment's id means nothing in another store, but its name does.
+        is_mlflows = self._is_mlflows_store()
+        chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")  # where `set_experiment` leaves its choice
+        if self._experiment is None and is_mlflows and chosen:
             return chosen
-        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
-        if found := self._client.get_experiment_by_name(name):
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not name:  # MLflow's default may be that of a Databricks notebook, or of a plugin
+            defaults = _require("mlflow.tracking.default_experiment.registry")
+            return defaults.get_experiment_id() if is_mlflows else _DEFAULT_EXPERIMENT
+        found = self._client.get_experiment_by_name(name)
+        if found:
             return found.experiment_id
         try:
             return self._client.create_experiment(name)
@@ -225,18 +244,11 @@ class Mlflow:
         return self._client.get_experiment_by_name(name).experiment_id  # another job was quicker
 
 
-@contextlib.contextmanager
-def _one_job_at_a_time(uri: str) -> Iterator[None]:
-    """MLflow makes the tables of a new SQLite store with no lock, so rival jobs would fail."""
-    with contextlib.ExitStack() as held:
-        if uri.startswith(_SQLITE) and sys.platform != "win32":
-            import fcntl
-
-            name = f"jaxmetrics-{digest(os.path.realpath(uri.removeprefix(_SQLITE)))}.lock"
-            with contextlib.suppress(OSError):  # such as another user's file
-                file = held.enter_context(open(Path(tempfile.gettempdir(), name), "ab"))
-                fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def _store_of(uri: str | os.PathLike[str]) -> str:
+    """One spelling for the URIs of a store."""
+    text = os.fspath(uri).rstrip("/")
+    path = text.removeprefix(_SQLITE)
+    return _SQLITE + os.path.realpath(path) if path != text else text
 
 
 def _new_parameters(

@@ -5,7 +5,6 @@ import contextlib
 import inspect
 import io
 import math
-import sys
 import warnings
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 
 from jaxmetrics._extras import require
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs import configs
+from jaxmetrics.runs.outcomes import ErrorWatch, outcome_of
 from jaxmetrics.writers.render.charts import Bins, Chart, charts_of
 from jaxmetrics.writers.render.pictures import Picture, Video, checked_fps
 from jaxmetrics.writers.tracker_names import WANDB_OTHER_STEP, WANDB_STEP, wandb_key
@@ -54,11 +55,9 @@ class Wandb:
             )
         # Runs start on the reporter's thread, which is late to learn of a misspelt option.
         inspect.signature(self._wandb.init).bind(**options)
-        if (3, 12) <= sys.version_info < (3, 12, 3):
-            # These start no thread once exit begins, which may be before the first record.
-            self._wandb.setup()
         self._given = run
         self._options = options
+        self._errors = ErrorWatch()
         self._starter = RunStarter(self._wandb, options)
         self._outcome: Outcome = "finished"
         self._runs: dict[RunId, tuple[Any, set[str]]] = {}
@@ -72,7 +71,8 @@ class Wandb:
         }
         if not row:
             return
-        if (known_as := run_id(record.run, record.run_config)) not in self._runs:
+        known_as = run_id(record.run, record.run_config)
+        if known_as not in self._runs:
             self._runs[known_as] = self._open(known_as, record), set()
         run, defined = self._runs[known_as]
         axis = WANDB_STEP if record.origin_step is None else WANDB_OTHER_STEP
@@ -98,11 +98,11 @@ class Wandb:
 
     def _before_teardown(self) -> None:
         """W&B's exit hook is next. It finishes all runs, but misses a crash before their start."""
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        error = self._errors.error()
         if error is None:
             self._started.pop_all()
         else:
-            self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
+            self._outcome = outcome_of(error)
             self._started.close()
 
     def _open(self, known_as: RunId, first: Record) -> Any:
@@ -137,12 +137,13 @@ class Wandb:
 
 
 def _update_config(run: Any, config: dict[str, Any], has_history: bool) -> None:
+    held = without_secrets(dict(run.config)) if has_history else {}
     changed = {
-        name: run.config[name]
+        name: held[name]
         for name, value in config.items()
-        if has_history and name in run.config and not configs.is_same(run.config[name], value)
+        if name in held and not configs.is_same(held[name], value)
     }
-    earlier = [*run.config.get(_EARLIER_VALUES, []), changed]
+    earlier = [*held.get(_EARLIER_VALUES, []), changed]
     run.config.update(config | ({_EARLIER_VALUES: earlier} if changed else {}), True)
     if changed:
         changes = configs.differences(changed, {name: config[name] for name in changed})

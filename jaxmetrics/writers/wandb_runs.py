@@ -14,6 +14,7 @@ from typing import Any
 
 from jaxmetrics.core.keys import join
 from jaxmetrics.results.record import RunId
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.folders import digest, run_digest, run_name
 from jaxmetrics.writers.tracker_names import wandb_group
@@ -33,6 +34,8 @@ class RunStarter:
         """A new or resumed W&B run, beside the user's `given` one if there is one."""
         name = self._options.get("name")
         options = ({} if given is None else _sibling_options(given, name)) | self._options
+        if options.get("config") is not None:  # W&B also takes namespaces and paths
+            options["config"] = without_secrets(self._wandb.helper.parse_config(options["config"]))
         with _starting:
             shared = self._wandb.setup().settings
             settings = self._settings(shared, options)
@@ -47,7 +50,8 @@ class RunStarter:
                 options.setdefault("group", group or self._fresh_id)
                 options["name"] = join(options.get("name") or "", run_name(run))
                 its_id = job_id and f"{job_id}-{run_digest(run)}"
-            if group := options.get("group") or settings.run_group:
+            group = options.get("group") or settings.run_group
+            if group:
                 options["group"] = wandb_group(group)
             taken = _ids_in_use | {each.id for each in (given, self._wandb.run) if each}
             if shared.sweep_id or shared.launch:

@@ -234,3 +234,46 @@ def test_any_config_name_and_run_name_is_accepted(store):
     write_all(Mlflow(name="n" * 300), [Record(1, {"a": 1}, config=config)])
     ((name, run),) = mlflow_runs(store).items()
     assert (len(name), len(run.data.params)) == (250, len(config))
+
+
+def test_what_mlflow_is_set_to_applies_only_to_its_own_store(store, monkeypatch):
+    other = store.with_name("other")
+    assert mlflow_client(other).create_experiment("a stranger's") == "1"
+    mlflow_client(other).rename_experiment("0", "renamed")
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")  # so that it is undone
+    assert mlflow.set_experiment("mine").experiment_id == "1"
+    with mlflow.start_run() as active:
+        write_all(Mlflow(tracking_uri=mlflow_uri(other)), [Record(1, {"a": 1})])
+        write_all(Mlflow(tracking_uri="sqlite:///store/mlflow.db"), [Record(1, {"a": 2})])
+    write_all(Mlflow(name="later"), [Record(1, {"a": 3})])
+    (run,) = mlflow_runs(other).values()
+    assert (run.info.experiment_id, run.data.metrics) == ("0", {"a": 1})
+    assert mlflow_curves(store, active) == {"a": [(1, 2)]}
+    assert mlflow_runs(store)["later"].info.experiment_id == "1"
+
+
+def test_the_default_experiment_is_the_one_that_mlflow_would_choose(store, monkeypatch):
+    from mlflow.tracking.default_experiment.registry import (
+        DatabricksNotebookExperimentProvider as Notebook,
+    )
+
+    own = mlflow_client(store).create_experiment("/Users/me/notebook")
+    monkeypatch.setattr(Notebook, "in_context", lambda self: True)
+    monkeypatch.setattr(Notebook, "get_experiment_id", lambda self: own)
+    write_all(Mlflow(name="ours"), [Record(1, {"a": 1})])
+    with mlflow.start_run(run_name="theirs"):
+        assert [run.info.experiment_id for run in mlflow_runs(store).values()] == [own, own]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_run_that_holds_a_secret_is_resumed_without_repeating_it(store):
+    client = mlflow_client(store)
+    parent = client.create_run("0", run_name="parent").info.run_id
+    tags = {"mlflow.parentRunId": parent, "jaxmetrics.run": "made from the secret"}
+    child = client.create_run("0", run_name="api_key=hunter22,lr=0.1", tags=tags)
+    client.log_param(child.info.run_id, "api_key", "hunter22")
+    with jm.Reporter([Mlflow(run=parent)]) as reporter:
+        reporter.write({"a": 1}, 5, config={"api_key": "hunter22", "lr": 0.1})
+    assert mlflow_curves(store, child) == {"a": [(5, 1)]}
+    assert client.get_run(child.info.run_id).data.params.keys() == {"api_key", "lr"}

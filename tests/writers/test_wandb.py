@@ -1,3 +1,4 @@
+import argparse
 import contextlib
 import json
 import subprocess
@@ -160,6 +161,23 @@ def test_seeds_inherit_from_the_users_run_which_keeps_its_resume_file_and_old_co
     seed = runs["mine/seed_0"].info
     assert (list(seed.tags), seed.job_type) == (["a", "b"], "train")
     assert (runs["mine"].config["lr"], runs["mine"].config["earlier_values"]) == (2, [{"lr": 1}])
+
+
+def test_no_secret_of_the_options_or_of_the_users_run_is_passed_on(tmp_path):
+    config = argparse.Namespace(lr=1, hub={"hf_token": "hunter22"})
+    write_all(Wandb(dir=tmp_path, name="own", config=config), [Record(1, {"a": 1})])
+    with (
+        wandb.init(dir=tmp_path, name="mine", config={"api_key": "hunter22"}) as mine,
+        pytest.warns(UserWarning) as caught,
+        jm.Reporter([Wandb(run=mine)], config={"api_key": "hunter22"}) as reporter,
+    ):
+        reporter.write({"a": 1}, 1, run=0)
+        reporter.write({"a": 1}, 1)
+    assert not any("hunter22" in str(each.message) for each in caught)
+    runs = wandb_runs(tmp_path)
+    assert "earlier_values" not in runs["mine"].config
+    for name in ("own", "mine/seed_0"):
+        assert "REDACTED" in str(runs[name].info) and "hunter22" not in str(runs[name].info)
 
 
 UNCLOSED = """
