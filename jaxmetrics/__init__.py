@@ -42,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from jaxmetrics.reporting.short_episodes import warn_short_episodes
     from jaxmetrics.runs.reading import read_run
     from jaxmetrics.taps import collect, scope, tap, tap_grad, watch
+    from jaxmetrics.taps.models.instrumentation import instrument
 
 # What runs on the host is imported at first use, so that a program pays only for what it calls.
 _ON_FIRST_USE = {
@@ -50,6 +51,7 @@ _ON_FIRST_USE = {
     "collect": "taps",
     "compare": "analysis.compare.comparison",
     "from_checkpoint": "host.checkpoints",
+    "instrument": "taps.models.instrumentation",
     "load": "host.checkpoints",
     "plot_comparison": "analysis.plot.comparison",
     "plot_runs": "analysis.plot.curves",
@@ -110,6 +112,7 @@ __all__ = [
     "compare",
     "episodes",
     "from_checkpoint",
+    "instrument",
     "load",
     "plot_comparison",
     "plot_runs",
