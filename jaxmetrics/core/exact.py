@@ -178,6 +178,11 @@ class Count(_TwoWords):
     def __int__(self) -> int:
         return int(self.exact())
 
+    def is_at_an_end(self) -> Array:
+        """Whether it is -2^63 or 2^63 - 1, where a `Counter` stops."""
+        is_least = (self.high == np.uint32(2**31)) & (self.low == 0)
+        return is_least | ((self.high == np.uint32(2**31 - 1)) & (self.low == np.uint32(2**32 - 1)))
+
     def as_total(self, at_most: int = 2**63) -> "Total":
         """A count that is not negative as a `Total`, more cheaply if it is known to be small."""
         dtype = float_dtype()

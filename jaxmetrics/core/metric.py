@@ -162,6 +162,8 @@ def describe(metric: Metric, functions: bool = False) -> str:
             return True
         if name in fields and fields[name].metadata.get("compute_only") and not functions:
             return True
+        if name in fields and value in fields[name].metadata.get("unstored", ()) and not functions:
+            return True
         if is_ours(metric):
             return name in fields and value == fields[name].default
         return name in ("shape", "lifetime") and value == getattr(Metric, name)

@@ -16,7 +16,7 @@ from jaxmetrics.core.exact import Array, as_floats
 from jaxmetrics.core.metric import Metric, State, with_settings
 
 Transform = Callable[[Array], Array]
-Masking = Literal["observations", "elements", "sources"]
+Masking = Literal["observations", "elements", "sources", "pairs"]
 
 _INHERITED = {"inherited": True}  # marks a field that checkpoints leave to the inner metric
 
@@ -75,7 +75,8 @@ class InputMetric(Metric):
             With `"observations"`, the default, a mask fits the arrays that `prepare` returns.
             With `"elements"`, it may also fit the source, and an observation is left out if any
             of its elements is masked. With `"sources"`, it fits the source, masked elements reach
-            `prepare` as 0, and no observation is left out.
+            `prepare` as 0, and no observation is left out. `"pairs"` is for two sources: it means
+            `"observations"` if they have one shape, and otherwise `"sources"`.
         flat: Whether a batch is made a vector, as it is by default. If false, it keeps its shape,
             so that a sharded value need not be gathered. It goes back to true in a subclass that
             overrides `update`, `extend` or `measure`, unless that subclass sets it too.
