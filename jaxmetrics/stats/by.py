@@ -7,6 +7,7 @@ in which `Batch.reduce` measures them all in one pass (see `core/raw.py`).
 
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, final
@@ -18,12 +19,14 @@ from flax import struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch, flattened, map_groups, raw_values
-from jaxmetrics.core.exact import Array, select
+from jaxmetrics.core.exact import Array, Count, Total, select
 from jaxmetrics.core.metric import Metric, State, is_ours
 from jaxmetrics.core.protocol import Prepared, Unordered, Wrapper, is_measured
+from jaxmetrics.results.kinds import Result, ResultType, Table, as_array
 from jaxmetrics.stats.bins import checked_names, flat_index
 from jaxmetrics.stats.simple import require_integers
 
+_MOST_CURVES_OF_A_GROUP = 64
 _SMALL_STATE = 2**14  # elements, which cost less to rewrite than to write a row of in place
 
 
@@ -136,7 +139,8 @@ class By(Wrapper):
     def compute(self, state: State) -> Any:
         results = jax.vmap(self.inner.compute)(state)
         if isinstance(self.groups, int):
-            return results
+            is_few = len(self.shape) > 0 and math.prod(self.shape) <= _MOST_CURVES_OF_A_GROUP
+            return jax.tree.map(_as_curves, results, is_leaf=_is_whole) if is_few else results
         return {name: _at(results, code) for code, name in enumerate(self.groups)}
 
     @property
@@ -164,6 +168,27 @@ class By(Wrapper):
             state = jax.vmap(advance, in_axes=(0, None))(state, nothing)
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=code, axis=0)
         return jax.tree.map(write, state, row)
+
+
+@struct.dataclass
+class _Curves(ResultType):
+    """A few numbers for each group, such as one for each head. They never become a picture."""
+
+    values: Array | Count | Total
+
+    def _array(self, axis: int, exact: bool) -> Array:
+        return as_array(self.values, axis, exact)
+
+    def _results(self, values: list[np.ndarray], axis: int) -> list[Result]:
+        return [Result(each, "array") for each in values]
+
+
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, Count | Total | ResultType | Table)
+
+
+def _as_curves(part: Any) -> Any:
+    return part if isinstance(part, ResultType | Table) else _Curves(part)
 
 
 def _has_rows(observed: Any) -> bool:
