@@ -3,13 +3,14 @@
 import collections
 import copy
 import dataclasses
-import warnings
-from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import float_dtype
@@ -20,15 +21,14 @@ from jaxmetrics.engine.values import Masked
 from jaxmetrics.stats.bins import Histogram
 from jaxmetrics.taps.calls import tap_with
 from jaxmetrics.taps.meshes import tracked_axes
-from jaxmetrics.taps.models import norms
+from jaxmetrics.taps.models import accumulation, subtrees
+from jaxmetrics.taps.models.subtrees import TOTAL, Axes, Leaf
 from jaxmetrics.taps.primitives import collecting
-from jaxmetrics.taps.taps import Watched, callers_line, has_sources, several_keys, under_any
+from jaxmetrics.taps.taps import Watched, has_sources, several_keys
 
 Optimizer = TypeVar("Optimizer")
-_Subtrees = dict[str, list[jax.Array]]  # the arrays under each path that gets a key
 
-_TOTAL = "total"
-_LOG10_EDGES = tuple(np.linspace(-12, 3, 31).tolist())
+_LOG10 = Histogram(tuple(np.linspace(-12, 3, 31).tolist()))
 _MEAN = Mean()
 
 
@@ -36,11 +36,12 @@ def watch(
     optimizer: Optimizer,
     *,
     key: keys.Key = "optimizer",
-    depth: int = 1,
+    depth: int | None = None,
     histograms: bool = False,
     axis_name: Hashable | None = None,
     over: Metric = _MEAN,
-    stacked: str | Iterable[keys.Key] = (),
+    stacked: str | Iterable[keys.Key] | Mapping[keys.Key, int] = (),
+    layer_axis_name: Hashable | None = None,
 ) -> Optimizer:
     """Wraps an optax optimizer so that it taps the norms of gradients, updates and parameters.
 
@@ -51,13 +52,15 @@ def watch(
     - `param_norm`, if `update` is given the parameters.
     - `update_ratio`, likewise: `update_norm / param_norm`, left out while `param_norm` is 0.
 
-    Wrap a whole `chain` to see the gradients before they are clipped. Put `watch` around
-    `MultiSteps` too, because that runs its inner optimizer even on steps that it does not apply.
+    Wrap a whole `chain` to see the gradients before they are clipped. Around `MultiSteps` or inside
+    it, the norms are of the accumulated gradient, on the steps that apply it.
 
     Args:
         optimizer: Anything with optax's `init` and `update`.
-        key: The parent of every key. Give each optimizer its own.
-        depth: How many levels of the parameter tree get keys. With 0, there is only `total`.
+        key: The parent of every key. Two watches with one key, or one that is used on trees of
+            different shapes, get `optimizer` and `optimizer_2`, in the order of their first use.
+        depth: How many levels of the parameter tree get keys. By default, down to the first at
+            which it branches. With 0, there is only `total`.
         histograms: Adds `grad_log10`, `update_log10` and `param_log10` for the same subtrees: a
             `Histogram` of log10 of each element's size, from -12 to 3. Zeros are below the first
             edge. This costs far more than the norms.
@@ -65,10 +68,11 @@ def watch(
             are sharded. Norms and histograms are then of the whole arrays.
         over: The metric of each norm. `Summary()` also shows the spikes between two reports.
         stacked: The path of a subtree whose arrays all have a leading axis of layers, as the
-            parameters of a `scan` do, or several paths. Each gets a key, whatever `depth` is. Its
-            norms, and those under it, have one element for each layer. `total` and the histograms
-            still cover all layers together. With `axis_name`, each device must hold a part of
-            every layer: if they hold different layers, leave out `stacked` or `axis_name`.
+            parameters of a `scan` do; several paths; or a dict from each path to its axis of
+            layers. Each gets a key, whatever `depth` is. Its norms, and those under it, have one
+            element for each layer. `total` and the histograms still cover all layers together.
+        layer_axis_name: The `pmap` or `shard_map` axis along which the devices hold different
+            layers of the stacked arrays, or `()` if each holds a part of every layer.
 
     Returns:
         A transformation of the same type. Outside `collect` it adds nothing to the program.
@@ -86,23 +90,30 @@ def watch(
         raise TypeError(
             f"watch got {optimizer!r:.80}. Pass an optax transformation, such as optax.adam(1e-3)."
         )
-    if not isinstance(depth, int | np.integer) or depth < 0:
-        raise ValueError(f"watch got depth={depth!r}. Pass an integer of at least 0.")
+    if depth is not None and not (isinstance(depth, int | np.integer) and depth >= 0):
+        raise ValueError(f"watch got depth={depth!r}. Pass None, or an integer of at least 0.")
     if not isinstance(over, Metric) or over.shape or has_sources(over):
         raise TypeError(
             f"watch got over={over!r}. Pass a metric with no shape or sources, such as Summary()."
         )
-    axes = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
-    watcher = _Watcher(keys.as_key(key), depth, axes, over, several_keys(stacked), callers_line())
+    given = stacked if isinstance(stacked, Mapping) else dict.fromkeys(several_keys(stacked), 0)
+    if not all(isinstance(axis, int | np.integer) for axis in given.values()):
+        raise TypeError(f"watch got stacked={stacked!r}. The axis of each path is an integer.")
+    watcher = _Watcher(
+        key=keys.as_key(key),
+        depth=depth,
+        histograms=histograms,
+        over=over,
+        stacked={keys.as_key(path): int(axis) for path, axis in given.items()},
+        axes=tuple(dict.fromkeys(_as_axes(axis_name) + _as_axes(layer_axis_name))),
+        layer_axes=None if layer_axis_name is None else _as_axes(layer_axis_name),
+    )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         result = inner(updates, state, params, **extra)
         if collecting.value:
-            given = {"grad": updates, "param": params, "update": result[0]}
-            trees = {name: watcher.subtrees(x) for name, x in given.items() if x is not None}
-            watcher.tap_norms(trees)
-            if histograms:
-                watcher.tap_histograms(trees)
+            grads, flags = accumulation.applied(inner, updates, state, result[1])
+            watcher.tap({"grad": grads, "param": params, "update": result[0]}, flags)
         return result
 
     if isinstance(optimizer, tuple):
@@ -112,103 +123,108 @@ def watch(
     return watched
 
 
-@dataclasses.dataclass(frozen=True)
+def _as_axes(names: Hashable | None) -> Axes:
+    return () if names is None else names if type(names) is tuple else (names,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Watcher:
-    """The arguments of one `watch`, and the line that called it."""
+    """The arguments of one `watch`. `axes` includes `layer_axes`."""
 
     key: str
-    depth: int
-    axes: tuple[Hashable, ...]
+    depth: int | None
+    histograms: bool
     over: Metric
-    stacked: tuple[str, ...]
-    line: tuple[str, int]
+    stacked: dict[str, int]
+    axes: Axes
+    layer_axes: Axes | None
 
-    def subtrees(self, tree: Any) -> _Subtrees:
-        groups = collections.defaultdict(list)
-        for path, leaf, _ in keys.walk(tree, lambda node: isinstance(node, jax.Array)):
-            if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
-                groups[self._subtree_of(path)].append(jnp.asarray(leaf))
-        if any(keys.is_under(path, _TOTAL) for path in groups):
-            raise ValueError(
-                f"watch keeps {_TOTAL!r} for the whole tree, but the parameters have a part of "
-                "that name. Rename it, or pass depth=0."
-            )
-        for name in self.stacked:
-            _check_stacked(name, groups, tree)
-        return groups
-
-    def tap_norms(self, trees: dict[str, _Subtrees]) -> None:
-        results: dict[str, dict[str, Any]]
-        results = {f"{name}_norm": self._norms(subtrees) for name, subtrees in trees.items()}
-        shapes = {
-            f"{name}/{path}": x.shape for name in results for path, x in results[name].items()
+    def tap(self, given: dict[str, Any], flags: Sequence[jax.Array]) -> None:
+        depth = subtrees.first_branching(given["grad"]) if self.depth is None else self.depth
+        trees = {
+            name: subtrees.leaves_of(tree, depth, self.stacked, self.axes)
+            for name, tree in given.items()
+            if tree is not None
         }
-        if "param" in trees:
-            moved, sizes = results["update_norm"], results["param_norm"]
-            # A bias that starts at 0 must not make a healthy run report non-finite values.
-            results["update_ratio"] = {
-                path: Masked(moved[path] / jnp.where(size == 0, 1, size), size != 0)
-                for path, size in sizes.items()
-                if path in moved
-            }
-            shapes |= {f"update_ratio/{path}": size.shape for path, size in sizes.items()}
-        # A tap has one metric, and so one shape. `locate` names the first tap that is not finite,
-        # so gradients go ahead of what is computed from them, and subtrees ahead of totals.
-        taps = collections.defaultdict(dict)  # type: ignore[var-annotated]
-        for name, value in keys.flatten(results).items():
-            order = not name.startswith("grad"), name.partition("/")[2] == _TOTAL, shapes[name]
-            taps[order][name] = value
-        watched = self._described(trees["grad"])
-        for (*_, shape), values in sorted(taps.items()):
+        outline = tuple(_Outline.of(leaf) for leaf in trees["grad"])
+        if not outline:
+            return
+        untracked = set(self.axes) - tracked_axes(self.axes)
+        watched = Watched((self, outline), tuple(untracked))
+
+        def tap(values: dict[str, Any], **options: Any) -> None:
+            tap_with(self.key, functools.reduce(Masked, flags, values), watched=watched, **options)
+
+        for shape, values in self._norms(trees):
             # By default, a key that the user has declared keeps its metric.
-            metric = with_shape(self.over, shape) if shape or self.over is not _MEAN else None
-            tap_with(self.key, values, metric=metric, watched=watched)
+            tap(
+                values,
+                metric=with_shape(self.over, shape) if shape or self.over is not _MEAN else None,
+            )
+        for name, leaves in trees.items() if self.histograms else ():
+            for leaf in leaves:
+                sizes = jnp.abs(leaf.array).astype(float_dtype())
+                exponents = jnp.log10(jnp.maximum(sizes, np.finfo(sizes.dtype).tiny))
+                targets = (f"{name}_log10/{path}" for path in (TOTAL, leaf.subtree) if path)
+                tap(dict.fromkeys(targets, exponents), metric=_LOG10, copies=leaf.copies)
 
-    def tap_histograms(self, trees: dict[str, _Subtrees]) -> None:
-        histogram, smallest = Histogram(_LOG10_EDGES), np.finfo(float_dtype()).tiny
-        for name, subtrees in trees.items():
-            for path, leaves in subtrees.items():
-                for leaf in leaves:
-                    exponents = jnp.log10(jnp.maximum(norms.sizes(leaf), smallest))
-                    targets = dict.fromkeys(filter(None, (_TOTAL, path)), exponents)
-                    copies = norms.copied_along(self.axes, leaf)
-                    tap_with(f"{self.key}/{name}_log10", targets, metric=histogram, copies=copies)
+    def _norms(self, trees: dict[str, list[Leaf]]) -> list[tuple[tuple[int, ...], dict[str, Any]]]:
+        """The values of each tap, and their shape: a tap has one metric, and so one shape."""
+        norms = subtrees.norms(trees, self.axes, self.layer_axes or ())
+        taps: dict[tuple, dict[str, Any]] = collections.defaultdict(dict)
+        for name, found in norms.items():
+            for path, norm in found.items():
+                # `locate` names the first tap that is not finite, so gradients go ahead of what is
+                # computed from them, and subtrees ahead of totals.
+                values = taps[name != "grad", path == TOTAL, norm.shape]
+                values[f"{name}_norm/{path}"] = norm
+                size = norms.get("param", {}).get(path)
+                if name == "update" and size is not None:
+                    # A bias that starts at 0 must not make a healthy run report non-finite values.
+                    ratio = norm / jnp.where(size == 0, 1, size)
+                    values[f"update_ratio/{path}"] = Masked(ratio, size != 0)
+        return [(shape, values) for (*_, shape), values in sorted(taps.items())]
 
-    def _subtree_of(self, path: str) -> str:
-        """The first `depth` parts of a leaf's path, or as many more as `stacked` needs."""
-        if not (self.depth or under_any(path, self.stacked)):
-            return ""
-        # A stacked subtree has a key of its own, so none of its parents can have one.
-        taken = {"", *(parent for name in self.stacked for parent in keys.parents(name))}
-        parts = path.split("/")
-        subtrees = ("/".join(parts[:length]) for length in range(self.depth, len(parts)))
-        return next((subtree for subtree in subtrees if subtree not in taken), path)
+    def _check_shards(
+        self,
+        outline: Sequence["_Outline"],
+        untracked: set[Hashable],
+        inputs: Sequence[tuple[tuple[int, ...], PartitionSpec]],
+    ) -> None:
+        """Refuses norms that would mix layers or count copies, as far as can be told.
 
-    def _norms(self, subtrees: _Subtrees) -> dict[str, jax.Array]:
-        found = {
-            path: norms.norm(leaves, self.axes, kept=int(under_any(path, self.stacked)))
-            for path, leaves in subtrees.items()
-        }
-        found[_TOTAL] = norms.total(list(found.values()))
-        return {path: norm for path, norm in found.items() if path}
+        A device's array does not say how it was cut. So each is taken for one of the inputs of the
+        `shard_map`s around it that have its shape.
+        """
+        for leaf in outline:
+            rank = len(leaf.shape)
+            cuts = [[*map(_as_axes, spec), *[()] * rank] for at, spec in inputs if at == leaf.shape]
+            for axis in untracked:
+                if any(all(axis not in names for names in cut) for cut in cuts):
+                    raise ValueError(
+                        f"watch cannot tell which arrays are sharded along {axis!r} under pmap or "
+                        f"check_vma=False, and one of shape {leaf.shape} is whole on every device. "
+                        "Use check_vma=True, or watch the sharded and whole parameters apart."
+                    )
+            if leaf.layer_axis is None or self.layer_axes is not None:
+                continue
+            is_sharded = len(leaf.copies) < len(self.axes)
+            if any(cut[leaf.layer_axis % rank] for cut in cuts) or (is_sharded and not cuts):
+                raise ValueError(
+                    f"The devices may hold different layers of {leaf.subtree!r}. Pass watch the "
+                    "mesh axis along which they do as layer_axis_name, or layer_axis_name=() if "
+                    "each holds a part of every layer."
+                )
 
-    def _described(self, grads: _Subtrees) -> Watched:
-        shapes = tuple((path, *(x.shape for x in leaves)) for path, leaves in sorted(grads.items()))
-        tracked = tracked_axes(self.axes)
-        return Watched((self.line, shapes), tuple(x for x in self.axes if x not in tracked))
 
+class _Outline(NamedTuple):
+    """A `Leaf` without its tracer, which a tap would outlive."""
 
-def _check_stacked(name: str, subtrees: _Subtrees, tree: Any) -> None:
-    leaves = [leaf for path in subtrees if keys.is_under(path, name) for leaf in subtrees[path]]
-    leading = {leaf.shape[:1] for leaf in leaves}
-    if not leaves:
-        paths = (path for path, *_ in keys.walk(tree, lambda node: isinstance(node, jax.Array)))
-        hint = keys.suggestion(name, {x for path in paths for x in (path, *keys.parents(path))})
-        warnings.warn(
-            f"watch got stacked={name!r}, which the parameters lack. {hint}", stacklevel=4
-        )
-    elif len(leading) > 1 or () in leading:
-        raise ValueError(
-            f"watch got stacked={name!r}, but the arrays under it have the shapes "
-            f"{sorted({leaf.shape for leaf in leaves})}. All must start with one axis of layers."
-        )
+    subtree: str
+    shape: tuple[int, ...]
+    layer_axis: int | None
+    copies: Axes
+
+    @classmethod
+    def of(cls, leaf: Leaf) -> "_Outline":
+        return cls(leaf.subtree, leaf.array.shape, leaf.layer_axis, leaf.copies)

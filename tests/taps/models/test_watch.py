@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
-from jaxmetrics.core.reductions.norms import _three_scales
 from tests.taps.results import results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -143,47 +142,11 @@ def test_layers_that_are_sharded_on_an_explicit_mesh():
     assert (found["head"], found["total"]) == pytest.approx((5, 5e20))
 
 
-def test_the_formula_for_accelerators():
-    np.testing.assert_allclose(_three_scales([LAYERS], 1), LAYER_NORMS, rtol=1e-6)
-
-
 def test_healthy_gradients_do_not_trip_jax_s_own_checks():
     optimizer, grads = jm.watch(optax.sgd(1.0)), jnp.array([3.0, 4.0])
     with jax.debug_nans(True), jax.debug_infs(True):
         _, metrics = jm.collect(optimizer.update)(jm.Metrics(), grads, optimizer.init(grads))
     assert jm.summarize(metrics)["optimizer"]["grad_norm"] == {"total": 5}
-
-
-@pytest.mark.slow
-def test_unchecked_shards_warn_if_an_input_is_whole():
-    optimizer = jm.watch(optax.sgd(1.0), axis_name="model")
-    mesh = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
-
-    def norms_of(grads, specs):
-        @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=False)
-        def update(grads):
-            return optimizer.update(grads, optimizer.init(grads))[0]
-
-        return results(update, grads)["optimizer"]["grad_norm"]
-
-    grads, specs = {"cut": jnp.array([0.0, 4.0])}, {"cut": P("model")}
-    assert norms_of(grads, specs) == {"cut": 4, "total": 4}
-    with pytest.warns(UserWarning, match="'optimizer' may be too large.*check_vma=True"):
-        found = norms_of(grads | {"whole": jnp.array([3.0])}, specs | {"whole": P()})
-    assert found == pytest.approx({"cut": 4, "whole": 18**0.5, "total": 34**0.5})
-
-
-@pytest.mark.slow
-def test_two_watches_need_two_keys():
-    grads = {"a": jnp.float32(3), "b": jnp.float32(4)}
-
-    def apart(*keys):
-        parts = {x: jm.watch(optax.sgd(1.0), key=key) for x, key in zip("ab", keys, strict=True)}
-        return watched(optax.multi_transform(parts, {"a": "a", "b": "b"}), grads)
-
-    with pytest.warns(UserWarning, match="under 'same'.*its own key"):
-        apart("same", "same")
-    assert [each["grad_norm"]["total"] for each in apart("x", "y").values()] == [3, 4]
 
 
 @pytest.mark.slow
@@ -229,3 +192,84 @@ def test_mistakes_in_stacked_and_over():
         watched(jm.watch(optax.sgd(1.0), stacked="body"), tree(0))
     with pytest.raises(TypeError, match=r"over=.*Summary\(\)"):
         jm.watch(optax.sgd(1.0), over=jm.Summary)
+
+
+def test_the_default_depth_is_where_the_tree_branches():
+    layer = {"kernel": jnp.full(4, 1.5), "bias": jnp.array([4.0])}
+    for grads, wanted in [
+        ({"params": {"Dense_0": layer, "Dense_1": layer}}, {"params/Dense_0", "params/Dense_1"}),
+        ({"mlp/~/a": layer, "mlp/~/b": layer}, {"mlp/~/a", "mlp/~/b"}),
+        ({"params": {"only": jnp.ones(2)}}, {"params"}),
+    ]:
+        optimizer = jm.watch(optax.identity())
+        state = jax.eval_shape(jm.collect(optimizer.update), jm.Metrics(), grads, ())[1]
+        found = flatten(jm.summarize(jm.Metrics().declare(state))["optimizer"]["grad_norm"])
+        assert set(found) == {*wanted, "total"}
+
+
+ACCUMULATING = {
+    "around": lambda **options: jm.watch(optax.MultiSteps(optax.sgd(0.1), 4, **options)),
+    "inside": lambda **options: optax.MultiSteps(jm.watch(optax.sgd(0.1)), 4, **options),
+    "in a chain": lambda **options: optax.chain(
+        optax.identity(),
+        jm.watch(optax.MultiSteps(optax.sgd(0.1), 4, **options).gradient_transformation()),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("place", "use_grad_mean"), [("around", True), ("inside", True), ("in a chain", False)]
+)
+@pytest.mark.slow
+def test_accumulated_gradients_count_on_the_steps_that_apply_them(place, use_grad_mean):
+    skip = optax.skip_not_finite
+    optimizer = ACCUMULATING[place](use_grad_mean=use_grad_mean, should_skip_update_fn=skip)
+    params = jnp.array([6.0, 8.0])
+    # Four whose mean is (0, 1), with a rejected one among them, and then one too few.
+    grads = jnp.array([[4, 1], [-4, 1], [5, 1], [np.nan, 0], [-5, 1], [9, 9], [9, 9], [9, 9]])
+
+    def step(state, grad):
+        return optimizer.update(grad, state, params)[::-1]
+
+    found = results(lambda grads: jax.lax.scan(step, optimizer.init(params), grads), grads)
+    size = 1 if use_grad_mean else 4
+    wanted = {"grad_norm": size, "update_norm": size / 10, "update_ratio": size / 100}
+    wanted = {f"optimizer/{key}/total": x for key, x in (wanted | {"param_norm": 10}).items()}
+    assert flatten(found) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_an_accumulation_that_cannot_be_seen_is_refused():
+    hidden = optax.apply_if_finite(optax.MultiSteps(optax.sgd(0.1), 4), 1)
+    with pytest.raises(ValueError, match=r"watch\(MultiSteps"):
+        watched(jm.watch(hidden), jnp.ones(2))
+
+
+@pytest.mark.slow
+def test_layers_on_any_axis():
+    kernel, scale = np.random.default_rng(0).normal(size=(2, 8, 3, 8)).astype("f4")
+    grads = {"decoder": {"kernel": kernel, "scale": scale[0].T}, "head": kernel[0]}
+    optimizer = jm.watch(optax.sgd(1.0), stacked={"decoder": 1, "head": -2})
+    found = watched(optimizer, grads)["optimizer"]["grad_norm"]
+    squares = np.square(kernel).sum((0, 2)) + np.square(scale[0]).sum(1)
+    np.testing.assert_allclose(found["decoder"], np.sqrt(squares), rtol=1e-6)
+    np.testing.assert_allclose(found["head"], np.linalg.norm(kernel[0], axis=1), rtol=1e-6)
+
+
+def in_shards(optimizer, specs, **options):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=specs, **options)
+    def update(grads):
+        return optimizer.update(grads, optimizer.init(grads))[0]
+
+    return update
+
+
+@pytest.mark.slow
+def test_devices_that_hold_different_layers():
+    grads = {"layers": LAYERS, "head": np.float32([1e20])}
+    optimizer = jm.watch(optax.sgd(1.0), stacked="layers", axis_name="b", layer_axis_name="a")
+    update = in_shards(optimizer, {"layers": P("a", "b"), "head": P()})
+    found = results(update, grads)["optimizer"]["grad_norm"]
+    np.testing.assert_allclose(found["layers"], LAYER_NORMS, rtol=1e-6)
+    assert (found["head"], found["total"]) == pytest.approx((1e20, 26**0.5 * 1e20))
