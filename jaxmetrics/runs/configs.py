@@ -66,31 +66,48 @@ def check_same_run(folder: Location, held: RunId, new: RunId) -> None:
         )
 
 
-def checked_config(folder: Location, record: Record) -> StoredConfig | None:
-    """The folder's config, which must be that of the record's run."""
-    if (stored := read_config(folder)) is not None:
-        held = run_id(stored.run, stored.run_config)
-        check_same_run(folder, held, run_id(record.run, _from_json(record.run_config)))
+def changes_by(folder: Location, record: Record) -> str:
+    """How a record's config differs from the folder's, in words. Raises if it is another run's."""
+    return _changes(_checked_config(folder, record), record)
+
+
+def store_config(folder: Location, record: Record, replaces: bool) -> None:
+    """Writes the record's config. If the folder has other values, it warns and keeps both.
+
+    Unless it `replaces` those, the record's config is the one that goes under `earlier`.
+    """
+    stored = _checked_config(folder, record)
+    changes = _changes(stored, record) if stored else ""
+    if stored is None:
+        stored = StoredConfig(record.run, record.run_config, record.config, [])
+    else:
+        new = stored.run_config | _from_json(record.config)
+        kept, other = (new, stored.config) if replaces else (stored.config, new)
+        is_known = not replaces and any(not differences(x["config"], new) for x in stored.earlier)
+        if not changes or is_known:
+            return
+        earlier = {"config": other, "replaced_at": record.time, "step": int(record.step)}
+        stored = stored._replace(config=kept, earlier=[*stored.earlier, earlier])
+    text = json.dumps(_to_json(without_secrets({"version": VERSION, **stored._asdict()})), indent=1)
+    storage.replace(folder / FILE_NAME, [f"{text}\n".encode()])
+    if changes and replaces:
+        warn_of_changes(without_secrets(str(folder)), changes, FILE_NAME)
+
+
+def _checked_config(folder: Location, record: Record) -> StoredConfig | None:
+    stored = read_config(folder)
+    if stored is not None:
+        new = run_id(record.run, _from_json(without_secrets(record.run_config)))
+        check_same_run(folder, run_id(stored.run, stored.run_config), new)
     return stored
 
 
-def store_config(folder: Location, record: Record) -> None:
-    """Writes the record's config. If the folder has other values, it warns and keeps both."""
-    stored = checked_config(folder, record)
-    if stored is None:
-        stored, changes = StoredConfig(record.run, record.run_config, record.config, []), ""
-    else:
-        config = stored.run_config | _from_json(record.config)
-        changes = differences(stored.config, config)
-        # A job that was given no config, such as an evaluation script, must not erase the run's.
-        if not changes or record.config.keys() == record.run_config.keys():
-            return
-        earlier = {"config": stored.config, "replaced_at": record.time, "step": int(record.step)}
-        stored = stored._replace(config=config, earlier=[*stored.earlier, earlier])
-    text = json.dumps(_to_json({"version": VERSION, **stored._asdict()}), indent=1)
-    storage.replace(folder / FILE_NAME, [f"{text}\n".encode()])
-    if changes:
-        warn_of_changes(str(folder), changes, FILE_NAME)
+def _changes(stored: StoredConfig | None, record: Record) -> str:
+    # A job that was given no config, such as an evaluation script, takes the run's for its own.
+    if record.config.keys() == record.run_config.keys():
+        return ""
+    old, own = (stored.config, stored.run_config) if stored else (record.run_config, {})
+    return differences(old, own | _from_json(without_secrets(record.config)))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

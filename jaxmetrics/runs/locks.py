@@ -1,28 +1,24 @@
 """Keeps a second process from writing a run on a disk.
 
 The operating system's lock ends with its process, so a restart after a kill needs no cleaning up.
-A lock needs an open file, though, and one process may write thousands of runs. So the runs in a
-writer's subfolders share one lock file, in the writer's folder, and each locks one byte of it. The
-file is deleted when no process has a byte left.
+A lock needs an open file, though, and one process may write thousands of runs. So a process locks
+one file in its writer's folder, and each of its runs gets an empty mark that names that file. Marks
+are made before others are looked for, so of two rivals at least one sees the other.
 """
 
 import contextlib
-import errno
 import os
-import sys
 import threading
-from collections.abc import Iterator
+import uuid
 from pathlib import Path
 
-from jaxmetrics.runs.folders import digest
+import filelock
 
-if sys.platform != "win32":
-    import fcntl
+_LOCK, _MARK = ".metrics.lock.", ".metrics.writer."
+_TOKEN = uuid.uuid4().hex
+_PATIENCE_SECONDS = 0.2  # a third process may hold a dead one's lock, just to test it
 
-FILE_NAME = ".metrics.lock"
-
-_GATE = 0  # the byte that a process locks while it takes another, or deletes the file
-_OWN_RUN = 1  # the byte of the run in the file's own folder
+_counting = threading.Lock()
 
 
 class RunInUseError(PermissionError):
@@ -30,7 +26,7 @@ class RunInUseError(PermissionError):
 
 
 class Lock:
-    """This process's hold on a run's folder. Where files cannot be locked, it holds nothing.
+    """This process's hold on a run's folder. Where files cannot be locked, it keeps no one out.
 
     Args:
         folder: The run's folder, with links resolved.
@@ -41,14 +37,15 @@ class Lock:
     """
 
     def __init__(self, folder: Path, is_subfolder: bool) -> None:
-        inside = folder / FILE_NAME, _OWN_RUN
-        beside = folder.parent / FILE_NAME, _OWN_RUN + 1 + int(digest(folder.name), 16)
-        # Another process may have come to the same folder in the other of the two ways.
-        self._place, other = (beside, inside) if is_subfolder else (inside, beside)
-        with _using_files:
-            is_free = _take(*self._place, creates=True) and _take(*other, creates=False)
-            _drop(*other)
-        if not is_free:
+        name = f"{_TOKEN}-{os.getpid()}"
+        self._mark = folder / f"{_MARK}{name}"
+        self._lock = _lock_at((folder.parent if is_subfolder else folder) / f"{_LOCK}{name}")
+        with contextlib.suppress(OSError):  # it has no locks, or else the first record will raise
+            folder.mkdir(parents=True, exist_ok=True)
+            with _counting:
+                self._lock.acquire()  # once for each run, which filelock counts
+            self._mark.touch()
+        if any(_is_alive(mark) for mark in folder.glob(f"{_MARK}*") if mark != self._mark):
             self.release()
             raise RunInUseError(
                 f"Another process is writing the run in {folder}. Give each job its own folder or "
@@ -57,79 +54,29 @@ class Lock:
 
     def release(self) -> None:
         """Lets other processes write the run."""
-        with _using_files:
-            _drop(*self._place)
+        with _counting, contextlib.suppress(OSError):
+            self._lock.release()
+            if not self._lock.is_locked:
+                Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._mark.unlink()
 
 
-class _LockFile:
-    """Closing any descriptor of a file ends a process's locks on it, so there is only this one."""
+def _lock_at(path: Path) -> filelock.BaseFileLock:
+    # A soft lock would outlive a job that was killed on another machine.
+    return filelock.FileLock(path, thread_local=False, is_singleton=True, fallback_to_soft=False)
 
-    def __init__(self, path: Path, creates: bool) -> None:
-        if creates:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT * creates, 0o666)
-        self.held: set[int] = set()
 
-    @contextlib.contextmanager
-    def gate(self) -> Iterator[None]:
-        fcntl.lockf(self.descriptor, fcntl.LOCK_EX, 1, _GATE)
+def _is_alive(mark: Path) -> bool:
+    """Whether a mark's process still holds its lock. If not, the files of both are deleted."""
+    name = _LOCK + mark.name.removeprefix(_MARK)
+    for path in filter(Path.exists, (mark.parent / name, mark.parent.parent / name)):
         try:
-            yield
-        finally:
-            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, _GATE)
-
-    def is_deleted(self) -> bool:
-        try:
-            return not os.path.samestat(os.fstat(self.descriptor), self.path.stat())
-        except FileNotFoundError:
+            with _lock_at(path).acquire(_PATIENCE_SECONDS):
+                path.unlink()
+        except filelock.Timeout:
             return True
-
-    def try_lock(self, start: int, length: int) -> bool:
-        try:
-            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            raise
-        return True
-
-
-_files: dict[Path, _LockFile] = {}
-_using_files = threading.Lock()
-
-
-def _take(path: Path, byte: int, *, creates: bool) -> bool:
-    """False if another process holds the byte."""
-    with contextlib.suppress(OSError):  # the file is absent, or its file system has no locks
-        while sys.platform != "win32":
-            if path not in _files:
-                _files[path] = _LockFile(path, creates)
-            with (file := _files[path]).gate():
-                if not file.is_deleted():
-                    file.held.add(byte)
-                    return file.try_lock(byte, 1)
-            os.close(_files.pop(path).descriptor)
-    return True
-
-
-def _drop(path: Path, byte: int) -> None:
-    if (file := _files.get(path)) is None:
-        return
-    file.held.discard(byte)
-    with contextlib.suppress(OSError), file.gate():
-        fcntl.lockf(file.descriptor, fcntl.LOCK_UN, 1, byte)
-        if not file.held and not file.is_deleted() and file.try_lock(_OWN_RUN, length=0):  # all
-            path.unlink()
-    if not file.held:
-        os.close(_files.pop(path).descriptor)
-
-
-def _forget_files() -> None:
-    global _using_files
-    _files.clear()
-    _using_files = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):  # a child does not inherit its parent's locks
-    os.register_at_fork(after_in_child=_forget_files)
+        except OSError:  # this file system has no locks
+            pass
+    with contextlib.suppress(OSError):
+        mark.unlink()
+    return False

@@ -44,6 +44,12 @@ class LogFile(Protocol):
         """Flushes, and frees whatever the log needed while it was written."""
 
 
+class Opener(Protocol):
+    """Opens a text log, which may exist already, or else a new event file."""
+
+    def __call__(self, file: Location, *, is_text: bool) -> LogFile: ...
+
+
 class LocalLogFile:
     """A `LogFile` on a disk. It is opened anew for each record, as there may be thousands."""
 

@@ -15,6 +15,7 @@ from jaxmetrics.results.record import Outcome, Writer
 from jaxmetrics.results.secrets import message_of
 from jaxmetrics.results.text import encodable
 from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.runs.versions import NewerFormatError
 
@@ -119,10 +120,10 @@ def store_outcome(
     folder: Location, state: State | None, job: str, error: Failure | None = None
 ) -> None:
     """Records a run's state. None, for a run that has ended in an unknown way, leaves no file."""
+    file = folder / FILE_NAME
     if state is None:
-        (folder / FILE_NAME).unlink(missing_ok=True)
-        return
+        return patiently(file, lambda: file.unlink(missing_ok=True))
     fields = {"version": VERSION, "state": state, "time": time.time(), "job": job}
     text = json.dumps(fields | {"error": error and error._asdict()})
     # Waiting for the disk would take seconds in a job with a thousand runs.
-    storage.replace(folder / FILE_NAME, [f"{text}\n".encode()], tidy=False, sync=False)
+    patiently(file, lambda: storage.replace(file, [f"{text}\n".encode()], tidy=False, sync=False))

@@ -1,20 +1,25 @@
-"""Prepares a log for a run that restarts from a checkpoint.
+"""Makes room in a log for a job that trains some steps again.
 
-The job will train the steps after its checkpoint again, so their old records must make way. They
-are *superseded*: moved to a file beside the log, and never deleted. Each format only has to cut its
-file into `Piece`s, such as rows, and tell the step of each.
+Each curve must come from one line of attempts, so the old values at those steps must make way. They
+are *superseded*: moved to a file beside the log, and never deleted. `resume_step` supersedes whole
+records. Beyond that, a key that a job writes supersedes its own earlier values from that step on.
+
+Each format only has to cut its files into `Piece`s, such as rows, with their steps and keys.
 """
 
+import collections
 import contextlib
+import functools
 import itertools
 import math
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, is_under
 from jaxmetrics.results.record import Record
+from jaxmetrics.results.text import printable
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.log_files import LogFile
@@ -26,13 +31,37 @@ TORN = math.inf  # the unfinished last row that a crash left
 
 
 class Piece(NamedTuple):
-    """A piece of a log file, and the step by which `resume_step` judges it."""
+    """A piece of a log file.
+
+    Attributes:
+        step: As `training_step` gives it.
+        only: Gives the bytes of the piece with just some of its keys.
+    """
 
     data: bytes
     step: float
+    keys: Collection[str] = ()
+    only: Callable[[Collection[str]], bytes] = lambda keys: b""
 
 
-Reader = Callable[[BinaryIO, Location], Iterator[Piece]]
+class StoredFile(NamedTuple):
+    """A file with earlier records, and the file `aside` that takes those that are superseded."""
+
+    pieces: Callable[[], Iterator[Piece]]
+    replace: Callable[[Iterable[bytes]], None]
+    aside: Location
+
+
+def text_file(log: LogFile, read: Callable[[BinaryIO, Location], Iterator[Piece]]) -> StoredFile:
+    """An open JSON Lines or CSV log, which `read` cuts into pieces."""
+
+    def pieces() -> Iterator[Piece]:
+        with log.open() as file:
+            yield from read(file, log.location)
+
+    name = Path(log.location.name)
+    aside = log.location.with_name(f"{name.stem}.superseded{name.suffix}")
+    return StoredFile(pieces, log.replace, aside)
 
 
 def check_resume_step(resume_step: int | None) -> int | None:
@@ -52,48 +81,111 @@ def training_step(record: Record) -> int:
     return int(record.step if record.origin_step is None else record.origin_step)
 
 
-def supersede(
-    pieces: Callable[[], Iterator[Piece]],
-    replace: Callable[[Iterable[bytes]], None],
-    resume_step: int | None,
-    aside: Location,
-) -> float:
-    """Moves a torn piece and those past `resume_step` to `aside`. Returns the last step left."""
+class Reached:
+    """How far earlier jobs have got.
 
-    def stays(piece: Piece) -> bool:
-        return piece.step < TORN if resume_step is None else piece.step <= resume_step
+    Attributes:
+        steps: The highest step of each stored key.
+        furthest: The highest step of all.
+    """
 
-    def set_aside() -> None:
-        earlier = [aside.read_bytes()] if aside.is_file() else []
-        moved = (piece.data for piece in pieces() if not stays(piece))
-        storage.replace(aside, itertools.chain(earlier, moved))
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.steps: dict[str, float] = {}
+        self.furthest, self.is_torn = KEEP, False
+        for piece in pieces:
+            if piece.step == TORN:
+                self.is_torn = True
+            elif piece.step >= self.furthest:
+                self.furthest = piece.step
+                self.steps.update(dict.fromkeys(piece.keys, piece.step))
+            else:
+                self.steps |= {k: piece.step for k in piece.keys if self._of(k) < piece.step}
+        # CSV and event files have a key for each element of an array, such as `reward/0`.
+        self._spellings = collections.defaultdict(list)
+        for stored in self.steps:
+            for name in _with_parents(printable(stored)):
+                self._spellings[name].append(stored)
+                if not name.rpartition("/")[2].isdecimal():
+                    break
+        self._related: dict[str, list[str]] = {}
 
-    furthest, all_stay = KEEP, True
-    for piece in pieces():
-        if stays(piece):
-            furthest = max(furthest, piece.step)
-        else:
-            all_stay = False
-    if not all_stay:
-        patiently(aside, set_aside)
-        replace(piece.data for piece in pieces() if stays(piece))
-    return furthest
+    def repeated_by(self, record: Record) -> dict[str, float]:
+        """The stored keys that a record goes back over, each with the step that it has reached."""
+        step = training_step(record)
+        if step > self.furthest:
+            return {}
+        related = (stored for key in record.kinds for stored in self._related_to(key))
+        return {stored: self.steps[stored] for stored in related if self.steps[stored] >= step}
+
+    def _of(self, key: str) -> float:
+        return self.steps.get(key, KEEP)
+
+    def _related_to(self, key: str) -> list[str]:
+        """The stored keys with this key's values, or with the counts of those that it skipped."""
+        if key not in self._related:
+            counts = itertools.product((NONFINITE, DROPPED), _with_parents(key))
+            names = [] if is_under(key, FIRST_NONFINITE) else [key, *map("/".join, counts)]
+            found = (self._spellings.get(printable(name), ()) for name in names)
+            self._related[key] = list(itertools.chain(*found))
+        return self._related[key]
 
 
-def reopen(log: LogFile, read: Reader, resume_step: int | None, first: Record | None) -> None:
-    """Supersedes a text log's rows. Without `resume_step`, warns if `first` repeats a step."""
+def repaired(files: Sequence[StoredFile]) -> Reached:
+    """Moves aside what a crash has left of a record, and tells how far the files reach."""
+    reached = Reached(_pieces(files))
+    if reached.is_torn:
+        _move(files, lambda piece: piece.step == TORN)
+    return reached
 
-    def pieces() -> Iterator[Piece]:
-        with log.open() as file:
-            yield from read(file, log.location)
 
-    name = Path(log.location.name)
-    aside = log.location.with_name(f"{name.stem}.superseded{name.suffix}")
-    furthest = supersede(pieces, log.replace, resume_step, aside)
-    if resume_step is None and first is not None and training_step(first) <= furthest:
-        warnings.warn(
-            f"{log.location} already reaches step {furthest}, and now gets step "
-            f"{training_step(first)}, so its curves may mix two runs. Use a new folder, or pass "
-            "resume_step= to supersede the records past a checkpoint.",
-            stacklevel=1,
-        )
+def supersede_past(files: Sequence[StoredFile], resume_step: int) -> Reached:
+    """Supersedes the records past a checkpoint."""
+    _move(files, lambda piece: piece.step > resume_step)
+    return Reached(_pieces(files))
+
+
+def supersede_repeated(files: Sequence[StoredFile], reached: Reached, record: Record) -> None:
+    """Supersedes the values that a record goes back over, and brings `reached` up to date."""
+    first, last = training_step(record), reached.repeated_by(record)
+
+    def moved_keys(piece: Piece) -> Collection[str] | bool:
+        if piece.step < first or not piece.keys:
+            return piece.step >= first
+        # Any values past `last` are this job's own.
+        moved = {key for key in piece.keys if piece.step <= last.get(key, KEEP)}
+        return moved and moved | {key for key in piece.keys if is_under(key, FIRST_NONFINITE)}
+
+    _move(files, moved_keys)
+    left = Reached(piece for piece in _pieces(files) if piece.step < first)
+    reached.steps |= {key: left.steps.get(key, KEEP) for key in last}
+    reached.furthest = max(reached.steps.values())
+
+
+def _move(files: Sequence[StoredFile], chosen: Callable[[Piece], Collection[str] | bool]) -> None:
+    """Moves the chosen keys of each piece aside, or for True the whole piece."""
+
+    def part(piece: Piece, *, aside: bool) -> bytes:
+        moved = chosen(piece)
+        if isinstance(moved, bool) or len(moved) in (0, len(piece.keys)):
+            return piece.data if bool(moved) == aside else b""
+        return piece.only(moved if aside else set(piece.keys).difference(moved))
+
+    def set_aside(file: StoredFile) -> None:
+        earlier = [file.aside.read_bytes()] if file.aside.is_file() else []
+        moved = (part(piece, aside=True) for piece in file.pieces())
+        storage.replace(file.aside, itertools.chain(earlier, moved))
+
+    for file in files:
+        if any(map(chosen, file.pieces())):
+            patiently(file.aside, functools.partial(set_aside, file))
+            file.replace(part(piece, aside=False) for piece in file.pieces())
+
+
+def _pieces(files: Sequence[StoredFile]) -> Iterator[Piece]:
+    return (piece for file in files for piece in file.pieces())
+
+
+def _with_parents(key: str) -> Iterator[str]:
+    while key:
+        yield key
+        key = key.rpartition("/")[0]

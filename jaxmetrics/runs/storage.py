@@ -152,6 +152,17 @@ def list_entries(folder: Location, *, recursive: bool = False) -> list[Entry]:
     )
 
 
+def subfolders(folder: Location) -> list[Location]:
+    """The folders in a folder, which need not exist."""
+    if isinstance(folder, Path):
+        return [path for path in folder.glob("*") if path.is_dir()]
+    system, root = folder.connect()
+    with contextlib.suppress(FileNotFoundError):
+        names = (info["name"] for info in system.ls(root, True) if info["type"] == "directory")
+        return [folder / name.rstrip("/").rpartition("/")[2] for name in names]
+    return []
+
+
 def _remote_entry(file: Url, info: dict[str, Any]) -> Entry:
     version = next((info[name] for name in _VERSION_FIELDS if info.get(name)), "")
     return Entry(file, info["size"] or 0, str(version))

@@ -2,8 +2,7 @@
 
 from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import csv
-from jaxmetrics.runs.log_files import LogFile, closed_on_error
-from jaxmetrics.runs.storage import Location
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.writers.folder_writer import FolderWriter
 
 
@@ -25,11 +24,7 @@ class Csv(FolderWriter):
         'step,time,origin_step,version,loss\\n'
     """
 
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
-        log = self._log_file(folder / csv.FILE_NAME, is_text=True)
-        with closed_on_error(log):
-            csv.reopen(log, resume_step, first)
-        return log
+    _format = csv
 
     def _append(self, log: LogFile, record: Record) -> None:
         csv.append(log, record)

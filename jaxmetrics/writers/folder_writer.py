@@ -9,48 +9,60 @@ training and of evaluation do, so they share the open log. The files themselves 
 import abc
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import os
 import threading
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Protocol
 
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
-from jaxmetrics.runs import configs
+from jaxmetrics.results.secrets import without_secrets
+from jaxmetrics.runs import configs, resuming
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
-from jaxmetrics.runs.folders import checked_folder, run_folder
-from jaxmetrics.runs.log_files import LocalLogFile, LogFile
+from jaxmetrics.runs.folders import RunFolders
+from jaxmetrics.runs.log_files import LocalLogFile, LogFile, Opener
 from jaxmetrics.runs.outcomes import Failure
-from jaxmetrics.runs.ownership import Ownership, ownership_of
-from jaxmetrics.runs.resuming import check_resume_step, training_step
-from jaxmetrics.runs.storage import Location
+from jaxmetrics.runs.ownership import Ownership, end_before_first_record, ownership_of
+from jaxmetrics.runs.reruns import OtherConfig
+from jaxmetrics.runs.resuming import Reached, StoredFile, training_step
+from jaxmetrics.runs.storage import Location, Url
+
+
+class Format(Protocol):
+    """What a writer needs of a module in `runs.formats`."""
+
+    def open_log(self, folder: Location, opener: Opener) -> tuple[LogFile, Reached]:
+        """A run's log, ready for more records, and how far it reaches."""
+
+    def files_of(self, log: LogFile) -> list[StoredFile]:
+        """The files that hold the records from before a log was opened."""
 
 
 @dataclasses.dataclass
 class _SharedLog:
     """One run's log, as all the writers of this process that write to it see it."""
 
-    folder: Location
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     log: LogFile | None = None
     resume_step: int | None = None
-    # The first step since the log was resumed, and each key's latest.
-    first_step: int | None = None
-    reached: dict[str, int] = dataclasses.field(default_factory=dict)
 
-    def starts_over(self, record: Record) -> bool:
-        """Whether a new writer's first record repeats training, as a cell that is run again."""
-        step = training_step(record)
-        steps = [self.reached[key] for key in record.kinds if key in self.reached]
-        return any(step < reached or step == self.first_step for reached in steps)
 
-    def note(self, record: Record) -> None:
-        step = training_step(record)
-        if self.first_step is None:
-            self.first_step = step
-        self.reached.update(dict.fromkeys(record.kinds, step))
+@dataclasses.dataclass
+class _Run:
+    """One writer's part in a run."""
+
+    folder: Location
+    ownership: Ownership
+    shared: _SharedLog
+    other_config: OtherConfig | None
+    earlier: Reached = dataclasses.field(default_factory=lambda: Reached([]))
+    is_owned: bool = False  # from a record until `close`
+    leads: bool = False  # whether it has resumed, repeated or extended the run since then
 
 
 _shared_logs: dict[tuple[Ownership, type], _SharedLog] = {}
@@ -60,6 +72,8 @@ if hasattr(os, "register_at_fork"):  # the parent's locks and timers are of no u
 
 class FolderWriter(abc.ABC):
     """Finds and holds each run's folder, stores its config and outcome, and resumes its log."""
+
+    _format: Format
 
     def __init__(
         self,
@@ -71,38 +85,36 @@ class FolderWriter(abc.ABC):
         is_number = isinstance(upload_seconds, numbers.Real)
         if not (is_number and 0 < upload_seconds < math.inf):
             raise ValueError(f"upload_seconds must be above 0, but got {upload_seconds!r}.")
-        self._resume_step = check_resume_step(resume_step)
-        self._folder = checked_folder(folder)
+        self._resume_step = resuming.check_resume_step(resume_step)
+        self._folders = RunFolders(folder)
         self._upload_seconds = upload_seconds
-        self._runs: dict[RunId, _SharedLog] = {}
-        self._owners: dict[Location, RunId] = {}
-        self._owned: dict[RunId, Ownership] = {}  # the runs written since the last `close`
+        self._runs: dict[RunId, _Run] = {}
+        self._judges: dict[RunId, OtherConfig] = {}
         self._outcome: Outcome | None = None
         self._error: Failure | None = None
+        self._has_told_of_repeats = False
 
     def write(self, record: Record) -> None:
         """Appends the record to its run's file."""
-        run = run_id(record.run, record.run_config)
-        is_first, is_owned = run not in self._runs, run in self._owned
-        shared = self._start(run, record) if is_first else self._runs[run]
-        with shared.lock:
-            if shared.log is None or shared.log.is_closed or run not in self._owned:
-                with self._owning(run, shared.folder):
-                    if shared.log is None or shared.log.is_closed:
-                        shared.log = self._open(shared.folder, None, None)
+        known_as = run_id(record.run, record.run_config)
+        if known_as in self._judges:
+            self._judges[known_as].check(record)
+        is_first = known_as not in self._runs
+        run = self._start(known_as, record) if is_first else self._runs[known_as]
+        with run.shared.lock:
+            log = run.shared.log
+            if log is None or log.is_closed or not run.is_owned:
+                log = self._reopen(run)
             try:
-                if not is_owned:
-                    self._owned[run].mark_open()
+                self._make_way(run, log, record)
             finally:  # the record is kept even if that fails
-                self._append(shared.log, record)
-                if shared.resume_step is not None:
-                    shared.note(record)
+                self._append(log, record)
             if is_first:  # so that a wrong bucket or a lack of rights shows at once
-                shared.log.flush()
+                log.flush()
 
     def flush(self) -> None:
         """Returns once every record is in its folder, which for a URL means uploading it."""
-        self._for_each_run(self._flush)
+        self._for_each_run(lambda run, log: log.flush())
 
     def set_outcome(self, outcome: Outcome) -> None:
         """Notes how the job ended, which `close` then records beside each run's log."""
@@ -115,79 +127,116 @@ class FolderWriter(abc.ABC):
     def close(self) -> None:
         """Uploads what is left, and lets other processes write these runs."""
         self._for_each_run(self._close)
+        is_unused = self._resume_step is not None and not self._runs
+        if is_unused and self._outcome in ("failed", "interrupted"):
+            ending = self._folders.root, self._resume_step, self._outcome, self._error
+            end_before_first_record(*ending)
         self._outcome = self._error = None
-
-    @abc.abstractmethod
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
-        """A run's log, with its records past `resume_step` superseded."""
 
     @abc.abstractmethod
     def _append(self, log: LogFile, record: Record) -> None:
         """Adds a record to its run's log."""
 
+    @functools.cached_property
+    def _job(self) -> str:
+        return uuid.uuid4().hex[:16]
+
     def _log_file(self, file: Location, *, is_text: bool) -> LogFile:
-        """A text log, which may exist already, or else a new event file."""
-        if isinstance(file, Path):
+        if not isinstance(file, Url):
             return LocalLogFile(file, may_exist=is_text)
         claim = ownership_of(file.parent).claim
         assert claim is not None
         return RemoteLogFile(file, claim, self._upload_seconds, is_text=is_text)
 
-    def _start(self, run: RunId, first: Record) -> _SharedLog:
-        folder = run_folder(self._folder, run)
-        configs.check_same_run(folder, self._owners.setdefault(folder, run), run)
-        patiently(folder, lambda: configs.checked_config(folder, first))
-        ownership = ownership_of(folder)
-        shared = _shared_logs.setdefault((ownership, type(self)), _SharedLog(folder))
+    def _start(self, known_as: RunId, first: Record) -> _Run:
+        folder = self._folders.of(known_as)
+        ownership, resume_step = ownership_of(folder), self._resume_step
+        changes = patiently(folder, lambda: configs.changes_by(folder, first))
+        other_config = ownership.other_config(first, changes) if resume_step is None else None
+        if other_config:  # before the claim, which would stop a job that is writing the run
+            self._judges[known_as] = other_config
+            other_config.check(first)
+        shared = _shared_logs.setdefault((ownership, type(self)), _SharedLog())
+        run = _Run(folder, ownership, shared, other_config)
         with shared.lock:
-            resume_step = self._resume_step
-            # A writer that joins a resumed run must not supersede what the run has written since.
-            joins = resume_step is not None and resume_step == shared.resume_step
-            if joins and not shared.starts_over(first):
-                resume_step = None
             if shared.log is not None:
                 shared.log.close()
-            with self._owning(run, folder):
-                shared.log = self._open(folder, resume_step, None if joins else first)
-                shared.folder = folder
-                if resume_step is not None:
-                    shared.resume_step, shared.first_step, shared.reached = resume_step, None, {}
-                if first.config:
+            with self._owning(run):
+                shared.log, run.earlier = self._format.open_log(folder, self._log_file)
+                # A writer that joins a resumed run keeps what the run has written since, unless it
+                # starts over, as a notebook's cell does that is run again.
+                joins = resume_step == shared.resume_step and not run.earlier.repeated_by(first)
+                if resume_step is not None and not joins:
+                    if run.earlier.furthest > resume_step:
+                        files = self._format.files_of(shared.log)
+                        run.earlier = resuming.supersede_past(files, resume_step)
+                    shared.resume_step = resume_step
+                if first.config and not other_config:
                     ownership.store_config(first)
-        self._runs[run] = shared
-        return shared
+        self._runs[known_as] = run
+        return run
+
+    def _reopen(self, run: _Run) -> LogFile:
+        """The log, after this writer or another one has closed it."""
+        with self._owning(run):
+            if run.shared.log is None or run.shared.log.is_closed:
+                run.shared.log, _ = self._format.open_log(run.folder, self._log_file)
+            return run.shared.log
+
+    def _make_way(self, run: _Run, log: LogFile, record: Record) -> None:
+        """Updates the rest of the run's folder for a record."""
+        repeated = run.earlier.repeated_by(record)
+        if not run.leads:
+            is_past_the_end = training_step(record) > run.earlier.furthest
+            run.leads = bool(repeated) or is_past_the_end or self._resume_step is not None
+            if run.leads:
+                run.ownership.mark_open()
+        if run.other_config and run.other_config.takes_over_with(record):
+            run.ownership.store_config(record)
+        if repeated:
+            run.ownership.check()
+            resuming.supersede_repeated(self._format.files_of(log), run.earlier, record)
+            if self._resume_step is None and not self._has_told_of_repeats:
+                self._has_told_of_repeats = True
+                warnings.warn(
+                    f"{without_secrets(str(run.folder))} already has {min(repeated)!r} from step "
+                    f"{training_step(record)} on. This job's values take the place of such earlier "
+                    "ones, which move to the files with 'superseded' in their names.",
+                    stacklevel=1,
+                )
 
     @contextlib.contextmanager
-    def _owning(self, run: RunId, folder: Location) -> Iterator[None]:
+    def _owning(self, run: _Run) -> Iterator[None]:
         """Holds a run from here until `close`, unless it turns out that it cannot be written."""
-        if run in self._owned:
-            yield
-            return
-        ownership = ownership_of(folder)
-        ownership.join(self, is_subfolder=folder != self._folder)
+        if not run.is_owned:
+            run.ownership.join(self, self._job, is_subfolder=run.folder != self._folders.root)
         try:
             yield
         except Exception:
-            ownership.leave(self, None)
+            if not run.is_owned:
+                run.ownership.leave(self, None)
             raise
-        self._owned[run] = ownership
+        run.is_owned = True
 
-    def _flush(self, run: RunId, log: LogFile) -> None:
-        log.flush()
-
-    def _close(self, run: RunId, log: LogFile) -> None:
+    def _close(self, run: _Run, log: LogFile) -> None:
+        judge = run.other_config
         try:
             log.close()
+            if judge and judge.late_record:
+                run.ownership.store_config(judge.late_record, replaces=False)
         finally:
             if log.is_closed:  # or else its upload failed, and closing can be tried again
-                self._owned.pop(run).leave(self, self._outcome, self._error)
+                outcome = None if judge and judge.refusal and not run.leads else self._outcome
+                run.is_owned = run.leads = False
+                run.ownership.leave(self, outcome, self._error)
 
-    def _for_each_run(self, action: Callable[[RunId, LogFile], None]) -> None:
-        def act(run: RunId) -> None:
-            with (shared := self._runs[run]).lock:
-                assert shared.log is not None
-                action(run, shared.log)
+    def _for_each_run(self, action: Callable[[_Run, LogFile], None]) -> None:
+        def act(run: _Run) -> None:
+            with run.shared.lock:
+                assert run.shared.log is not None
+                action(run, run.shared.log)
 
         with contextlib.ExitStack() as stack:  # one run's failure must not cost the others
-            for run in list(self._owned):
-                stack.callback(act, run)
+            for run in self._runs.values():
+                if run.is_owned:
+                    stack.callback(act, run)

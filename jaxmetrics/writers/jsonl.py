@@ -2,8 +2,7 @@
 
 from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import jsonl
-from jaxmetrics.runs.log_files import LogFile, closed_on_error
-from jaxmetrics.runs.storage import Location
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.writers.folder_writer import FolderWriter
 
 
@@ -27,11 +26,7 @@ class Jsonl(FolderWriter):
         (array([10]), array([0.5]))
     """
 
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
-        log = self._log_file(folder / jsonl.FILE_NAME, is_text=True)
-        with closed_on_error(log):
-            jsonl.reopen(log, resume_step, first)
-        return log
+    _format = jsonl
 
     def _append(self, log: LogFile, record: Record) -> None:
         log.append(jsonl.encode(record, log.attach))

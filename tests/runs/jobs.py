@@ -61,24 +61,25 @@ def write_when_told(connection, folder):
             connection.send(None)
 
 
-def train(connection, folder, first_step, resume_step):
+def train(connection, folder, attempt, first_step, resume_step, config):
     """Writes until it is told to close, and tells of each flush. Its last word is a text."""
-    chance = random.Random(first_step)
+    chance = random.Random(attempt)
     options = {"resume_step": resume_step, "upload_seconds": 0.05}
     all_writers = [getattr(writers, name)(folder, **options) for name in NAMES]
     try:
         for step in itertools.count(first_step):
-            results = {"loss": step, f"key{step if chance.random() < 0.1 else 0}": 1}
+            results = {"loss": attempt, f"key{step if chance.random() < 0.1 else 0}": 1}
+            record = Record(step, results, config=config)
             for writer in all_writers:
-                writer.write(Record(step, results))
-            is_last = connection.poll()
+                writer.write(record)
+            is_last = connection.poll(0.01)
             if is_last or chance.random() < 0.5:
                 for writer in all_writers:
                     writer.close() if is_last else writer.flush()
                 connection.send(step)
             if is_last:
                 return connection.send("closed")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         for writer in all_writers:
             with contextlib.suppress(OSError):
                 writer.close()

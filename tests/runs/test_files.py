@@ -148,14 +148,6 @@ def test_append_after_a_torn_record(name, tmp_path):
     assert READERS[name](tmp_path) == {"loss": [(10, 1), (20, 1), (30, 2)]}
 
 
-@pytest.mark.parametrize("name", ["Jsonl", "Csv"])
-def test_starting_over_in_a_used_folder_warns_and_keeps_both(name, tmp_path):
-    log(name, tmp_path, losses([10, 20], 1))
-    with pytest.warns(UserWarning, match="already reaches step 20.*resume_step"):
-        log(name, tmp_path, losses([10], 2))
-    assert READERS[name](tmp_path) == {"loss": [(10, 1), (20, 1), (10, 2)]}
-
-
 def test_bad_settings_fail_at_once(name, tmp_path):
     make = getattr(writers, name)
     for step in (True, 1.5, "10"):

@@ -16,11 +16,13 @@ from jaxmetrics.runs import finding, storage
 from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
+from jaxmetrics.runs.configs import read_config
 from jaxmetrics.runs.locks import RunInUseError
 from jaxmetrics.runs.outcomes import read_outcome
 from tests.runs import jobs
 from tests.runs.bucket import ANSWER_IS_LOST, store
 from tests.runs.test_remote import curves
+from tests.runs.test_reruns import superseded
 from tests.writers.samples import write_all
 
 pytestmark = [pytest.mark.end_to_end, pytest.mark.usefixtures("local_copies")]
@@ -66,6 +68,7 @@ def test_second_process_on_a_disk_raises_until_the_first_has_ended(tmp_path, sta
     second.close()
     assert [ask(third, loss(3, 0)), ask(third, None)] == [None, None]
     assert read_run(root / "seed_0")["loss"][0].tolist() == [1, 2, 3]
+    write_all(writers.Jsonl(root), [loss(2)])  # the killed job's other run
     assert not [*tmp_path.rglob(".*"), *tmp_path.rglob("*.csv")]
 
 
@@ -166,64 +169,81 @@ def test_takeover_between_any_two_requests_loses_nothing_flushed(
 
 
 class Cluster:
-    """Jobs of one run, and the steps that they have flushed. Each job has steps of its own."""
+    """The jobs of one run. Each logs its own number as its loss."""
 
     def __init__(self, url, start):
         self.url, self._start = url, start
-        self.flushed, self._first_steps = set(), itertools.count(0, 10_000)
-        self.job = None
+        self.config, self.jobs = {"lr": 0}, []
+        self.flushed = set()  # of steps and jobs
 
-    def start(self, resume_step=None):
-        if resume_step is not None:
-            self.flushed = {step for step in self.flushed if step <= resume_step}
-        first = next(self._first_steps)
-        self.job = self._start(jobs.train, self.url, first, resume_step)
-        self.job.first_step = first
-        self.hear(self.job)
+    def start(self, first_step, resume_step=None, config=None):
+        number = len(self.jobs)
+        arguments = self.url, number, first_step, resume_step, config or self.config
+        job = self._start(jobs.train, *arguments)
+        job.number, job.first_step = number, first_step
+        job.cut = first_step if resume_step is None else resume_step + 1
+        self.jobs.append(job)
+        if refusal := self.hear(job):
+            self.jobs.pop()
+        return refusal
 
     def hear(self, job):
         """The job's last word, or None if it has only flushed."""
         if isinstance(word := job.hear(), str):
             return word
-        self.flushed = self.flushed | set(range(job.first_step, word + 1))
+        self.flushed = self.flushed | {(n, job.number) for n in range(job.first_step, word + 1)}
 
     def last_word(self, job):
         with contextlib.suppress(EOFError):
             return next(filter(None, (self.hear(job) for _ in itertools.count())))
 
-    def check(self, name):
-        """Every flushed record is there, once."""
-        before = self.flushed
-        (source,) = finding.find_sources(storage.locate(self.url) / name)
-        steps, values = source.read("step").curves["loss"]
-        assert steps.tolist() == values.tolist() == sorted(set(steps))
-        assert before & self.flushed <= set(steps)
+    def standing(self, points):
+        """The points that no later job has gone back over."""
+        cuts = [job.cut for job in self.jobs]
+        return {(step, n) for step, n in points if all(step < cut for cut in cuts[int(n) + 1 :])}
+
+    def check(self, points, flushed):
+        """The curve is one line of attempts, with every flushed point that belongs to it."""
+        steps, numbers = map(list, zip(*points, strict=True))
+        assert (steps, numbers) == (sorted(set(steps)), sorted(numbers))
+        assert self.standing(flushed) <= set(points)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", range(ROUNDS))
-def test_random_kills_restarts_rivals_cleaners_and_refusals(bucket, start, local_copies, seed):
-    chance, cluster, is_over = random.Random(seed), Cluster(bucket, start), threading.Event()
-    cluster.start()
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_random_kills_reruns_rivals_cleaners_and_refusals(
+    request, tmp_path, start, local_copies, seed, in_bucket
+):
+    url = request.getfixturevalue("bucket") if in_bucket else str(tmp_path / "run")
+    chance, cluster, is_over = random.Random(seed), Cluster(url, start), threading.Event()
+    fresh_steps = itertools.count(10_000, 10_000)
+    cluster.start(0)
 
     def read_all_along():
         while not is_over.wait(0.3):
-            cluster.check(random.choice(["metrics.jsonl", "metrics.csv"]))
+            flushed, name = cluster.flushed, random.choice(["metrics.jsonl", "metrics.csv"])
+            (source,) = finding.find_sources(storage.locate(url) / name)
+            cluster.check(list(zip(*source.read("step").curves["loss"], strict=True)), flushed)
 
     def refuses(request):
         is_change = request["REQUEST_METHOD"] in ("PUT", "DELETE")
         return is_change and random.random() < 0.2 and random.choice([True, ANSWER_IS_LOST])
 
-    events = ["kill", "kill and go back", "rival", "clean", "refuse", "close"]
+    events = ["go on", "resume", "rerun", "evaluate", "close", "rival", "other config"]
+    events += ["clean", "refuse"] * in_bucket
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
         reader = threads.submit(read_all_along)
         try:
             for event in chance.sample(events, len(events)):
-                job = cluster.job
+                job = cluster.jobs[-1]
                 is_over.wait(chance.random() / 4)
+                recent = chance.choice(sorted(cluster.standing(cluster.flushed))[-3:])[0]
                 if event == "rival":
-                    cluster.start()
-                    assert "Another job has taken over" in cluster.last_word(job)
+                    refusal = cluster.start(next(fresh_steps)) or cluster.last_word(job)
+                    assert ("has taken over" if in_bucket else "Another process") in refusal
+                elif event == "other config":
+                    assert "another config" in cluster.start(recent, config={"lr": -1})
                 elif event == "clean":
                     for folder in local_copies.iterdir():
                         shutil.rmtree(folder, ignore_errors=True)
@@ -233,15 +253,22 @@ def test_random_kills_restarts_rivals_cleaners_and_refusals(bucket, start, local
                 else:
                     job.connection.send("close") if event == "close" else job.kill()
                     assert cluster.last_word(job) == ("closed" if event == "close" else None)
-                    recent = sorted(cluster.flushed)[-3:]
-                    cluster.start(chance.choice(recent) if event == "kill and go back" else None)
-                assert cluster.hear(cluster.job) is None
-            cluster.job.connection.send("close")
-            assert cluster.last_word(cluster.job) == "closed"
+                    for name in jobs.NAMES * (event == "evaluate"):
+                        write_all(getattr(writers, name)(url), [Record(0, {"score": 7})])
+                    if event == "resume":
+                        cluster.config = {"lr": 1}
+                    first = recent if event == "rerun" else next(fresh_steps)
+                    assert cluster.start(first, recent if event == "resume" else None) is None
+                assert cluster.hear(cluster.jobs[-1]) is None
+            cluster.jobs[-1].connection.send("close")
+            assert cluster.last_word(cluster.jobs[-1]) == "closed"
         finally:
             is_over.set()
     reader.result()
+    assert read_config(storage.locate(url)).config == {"lr": 1}
     for name in jobs.NAMES:
-        steps = [step for step, _ in curves(name, bucket)["loss"]]
-        assert len(steps) == len(set(steps))
-        assert cluster.flushed <= set(steps)
+        found = curves(name, url)
+        cluster.check(found["loss"], cluster.flushed)
+        assert cluster.standing(found["loss"]) == set(found["loss"])
+        assert cluster.flushed <= {*found["loss"], *superseded(name, url)["loss"]}
+        assert found["score"] == [(0, 7)]

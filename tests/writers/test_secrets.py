@@ -1,9 +1,18 @@
 """No secret reaches a file, a folder's name, a tracker, a message or the page."""
 
+import pickle
+import shutil
+import warnings
+from pathlib import Path
+
 import pytest
 
+import jaxmetrics as jm
 from jaxmetrics.results.secrets import REDACTED, without_secrets
+from jaxmetrics.runs.configs import read_config
+from jaxmetrics.runs.outcomes import read_outcome
 
+SAMPLE = Path(__file__).parents[1] / "data/formats/run-named-with-secret"
 SECRET = "s3cr3tXYZ"
 NAMES = """api_key apiKey APIKEY OPENAI_API_KEY wandb/key wandb_key hf_token HF_TOKEN hub_token
 token model/token use_auth_token push_to_hub_token access_token github_token password db/password
@@ -66,3 +75,45 @@ def test_secrets_known_by_their_looks_or_their_flag():
     expected = {"note": f"use {REDACTED}", "bot_token": REDACTED, "argv": ["--api-key", REDACTED]}
     assert without_secrets(config) == expected
     assert without_secrets("amqp://me:a/b@c@host").count("a/b") == 0
+
+
+def test_no_secret_leaves_a_job(tmp_path, capsys):
+    class Told(jm.writers.Memory):
+        def set_error(self, kind, message):
+            self.error = kind, message
+
+    told = Told()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in (1, 2):
+            files = [each(tmp_path) for each in (jm.writers.Jsonl, jm.writers.Csv)]
+            writers = [*files, jm.writers.TensorBoard(tmp_path), jm.writers.Console(), told]
+            config = {"hf_token": f"{SECRET}{step}", "db": f"db://me:{SECRET}{step}@x", "n": step}
+            with pytest.raises(OSError), jm.Reporter(writers, config=config) as reporter:
+                reporter.write({"loss": 1}, step, config={"api_key": f"{SECRET}{step}", "lr": 1})
+                raise OSError(f"{SECRET}{step} was refused")
+    (folder,) = tmp_path.iterdir()
+    assert folder.name == f"api_key={REDACTED},lr=1"
+    assert read_outcome(folder).error == told.error == ("OSError", f"{REDACTED} was refused")
+    shown = str([each.message for each in caught]) + "".join(capsys.readouterr())
+    assert "n was 1 and is 2" in shown
+    left = [shown.encode(), pickle.dumps(told.records), *map(Path.read_bytes, folder.iterdir())]
+    assert not any(SECRET.encode() in data for data in left)
+
+
+def test_stored_run_with_a_secret_in_its_name_opens_and_resumes(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    (folder,) = tmp_path.iterdir()
+    assert SECRET in folder.name
+    assert SECRET not in repr(read_config(folder))
+
+    def resume():
+        with jm.Reporter([jm.writers.Jsonl(tmp_path, resume_step=1)]) as reporter:
+            reporter.write({"loss": 5}, 2, config={"api_key": SECRET, "seed": 0})
+
+    resume()
+    assert list(tmp_path.iterdir()) == [folder]
+    assert jm.read_run(folder)["loss"][1].tolist() == [1, 5]
+    shutil.copytree(folder, tmp_path / "api_key=other,seed=0")
+    with pytest.raises(ValueError, match="differ only in a secret"):
+        resume()

@@ -158,7 +158,7 @@ class Pipeline:
         def after_reading() -> None:
             self._hand_over(self._at_close, 0, to_writers)
             for queue in self._queues:
-                self._delivering.submit(functools.partial(queue.close, ending))
+                self._delivering.submit(functools.partial(queue.close, ending, to_writers))
             self._delivering.stop()
 
         self._reading.submit(after_reading)

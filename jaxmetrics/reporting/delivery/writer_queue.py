@@ -42,8 +42,9 @@ class WriterQueue(Worker):
             self.submit(self._writer.flush)
         return self.mark()
 
-    def close(self, ending: BaseException | None) -> None:
-        self.submit(functools.partial(tell_outcome, self._writer, ending))
+    def close(self, ending: BaseException | None, is_first_process: bool) -> None:
+        if is_first_process or self._records_in:  # or else the runs are another process's
+            self.submit(functools.partial(tell_outcome, self._writer, ending))
         self.submit(self._writer.close)
         self.stop()
 

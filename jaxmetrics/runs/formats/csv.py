@@ -3,9 +3,11 @@
 import csv
 import functools
 import io
+import itertools
+import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -16,7 +18,7 @@ from jaxmetrics.results.text import printable
 from jaxmetrics.results.writable import elements, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
-from jaxmetrics.runs.log_files import LogFile
+from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
 from jaxmetrics.runs.logs import as_number
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.runs.versions import NewerFormatError
@@ -48,14 +50,41 @@ def append(log: LogFile, record: Record) -> None:
     log.append(_encode(cells.get(name) for name in columns + late))
 
 
-def reopen(log: LogFile, resume_step: int | None, first: Record | None) -> None:
-    """Prepares a log that may already have rows for more. See `resuming.reopen`."""
-    if log.size and tuple(_columns(log)[: len(OWN_COLUMNS)]) != OWN_COLUMNS:
-        raise ValueError(
-            f"{log.location} does not start with the columns {','.join(OWN_COLUMNS)}, so another "
-            "program wrote or changed it. Move it away, or use another folder."
-        )
-    resuming.reopen(log, _rows, resume_step, first)
+def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
+    """A run's log, ready for more rows, and how far it reaches."""
+    log = opener(folder / FILE_NAME, is_text=True)
+    with closed_on_error(log):
+        if log.size and tuple(_columns(log)[: len(OWN_COLUMNS)]) != OWN_COLUMNS:
+            raise ValueError(
+                f"{log.location} does not start with the columns {','.join(OWN_COLUMNS)}, so "
+                "another program wrote or changed it. Move it away, or use another folder."
+            )
+        return log, resuming.repaired(files_of(log))
+
+
+def files_of(log: LogFile) -> list[resuming.StoredFile]:
+    """The log, as a file whose records can be superseded."""
+    return [resuming.text_file(log, pieces)]
+
+
+def pieces(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
+    """The rows of a log, each with the keys that have a value in it."""
+    keys: list[str] | None = None
+    for row in _rows(file, path):
+        cells = next(csv.reader([row.data.decode(errors="surrogateescape")]), [])
+        values = cells[len(OWN_COLUMNS) :]
+        keys = list(map(unmarked, values)) if keys is None else keys
+        if math.isfinite(row.step):
+            filled = list(itertools.compress(keys, values))
+            row = row._replace(keys=filled, only=functools.partial(_with_only, keys, cells))
+        yield row
+
+
+def _with_only(columns: list[str], cells: list[str], keys: Collection[str]) -> bytes:
+    own, values = cells[: len(OWN_COLUMNS)], cells[len(OWN_COLUMNS) :]
+    return _encode(
+        own + [x if key in keys else "" for key, x in zip(columns, values, strict=False)]
+    )
 
 
 def unmarked(cell: str) -> str:

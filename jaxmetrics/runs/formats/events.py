@@ -13,13 +13,15 @@ import struct
 import textwrap
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxmetrics._extras import require
 from jaxmetrics.runs import resuming, storage
 from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.buckets.outages import patiently
+from jaxmetrics.runs.log_files import LogFile, Opener
 from jaxmetrics.runs.storage import Location
 
 # The event files that we make. In a bucket, each part of one is an event file too.
@@ -143,26 +145,41 @@ class Frames:
         )
 
 
-def join_parts(folder: Location) -> None:
-    """Joins the parts that earlier jobs have left, so that restarts do not pile up files."""
+def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
+    """A new event file, and how far the earlier ones reach."""
 
-    def join() -> None:
+    def join_parts() -> None:  # so that restarts do not pile up files
         for its_parts in logs_in(storage.list_entries(folder)).values():
             parts.join_neighbours(its_parts)
 
     with contextlib.suppress(PermissionError):  # a job that may not delete can still write
-        patiently(folder, join)
+        patiently(folder, join_parts)
+    reached = resuming.repaired(files_in(folder))
+    log = opener(folder / new_name(), is_text=False)
+    log.append(header())
+    return log, reached
 
 
-def supersede(folder: Location, resume_step: int) -> None:
-    """Moves the events past `resume_step` from our files to ones that TensorBoard does not read.
+def files_of(log: LogFile) -> list[resuming.StoredFile]:
+    """The event files that we wrote before this one."""
+    return files_in(log.location.parent, but=log.location.name)
+
+
+def files_in(folder: Location, but: str = "") -> list[resuming.StoredFile]:
+    """Our event files in a folder. What is superseded goes to ones that TensorBoard does not read.
 
     TensorBoard's own restart event will not do. The default loader ignores it, and the Python
     loaders purge by each event's step, which is wrong for curves on another scale.
     """
-    for entry in patiently(folder, lambda: storage.list_entries(folder)):
-        if OUR_FILE.fullmatch(entry.file.name):
-            patiently(folder, functools.partial(_supersede, entry.file, resume_step))
+    return [
+        resuming.StoredFile(
+            functools.partial(_pieces, entry.file),
+            functools.partial(_replace, entry.file),
+            entry.file.with_name(entry.file.name.replace("tfevents", "superseded")),
+        )
+        for entry in patiently(folder, lambda: storage.list_entries(folder))
+        if OUR_FILE.fullmatch(entry.file.name) and parts.log_name(entry.file.name) != but
+    ]
 
 
 def logs_in(listing: list[storage.Entry]) -> dict[Location, list[parts.Part]]:
@@ -176,20 +193,44 @@ def logs_in(listing: list[storage.Entry]) -> dict[Location, list[parts.Part]]:
     return logs
 
 
-def _supersede(file: Location, resume_step: int) -> None:
-    aside = file.with_name(file.name.replace("tfevents", "superseded"))
-    replace = functools.partial(storage.replace, file)
-    resuming.supersede(lambda: _pieces(file), replace, resume_step, aside)
+def _replace(file: Location, chunks: Iterable[bytes]) -> None:
+    data = b"".join(chunks)
+    patiently(file, lambda: storage.replace(file, [data]))
 
 
 def _pieces(file: Location) -> Iterator[resuming.Piece]:
-    frames, entry = Frames(file, checks=False), storage.entry_of(file)
-    for _, _, data in storage.read_blocks([(entry, 0)] if entry else []):
-        for frame, event, origin_step in frames.events(data):
-            step = event.step if origin_step is None else origin_step
-            yield resuming.Piece(frame, resuming.KEEP if event.file_version else step)
-    if frames.unfinished:
-        yield resuming.Piece(frames.unfinished, resuming.TORN)
+    frames, marker, position = Frames(file, checks=False), b"", 0
+    try:
+        for data in _blocks(file, 0):
+            for frame, event, origin_step in frames.events(data):
+                if not event.WhichOneof("what"):  # it belongs to the next event
+                    marker += frame
+                    continue
+                step = event.step if origin_step is None else origin_step
+                tags = [value.tag for value in event.summary.value]
+                only = functools.partial(_with_only, event, origin_step)
+                yield resuming.Piece(marker + frame, step if tags else resuming.KEEP, tags, only)
+                marker, position = b"", position + len(marker + frame)
+    except ValueError:  # old damage must not stop new records
+        yield resuming.Piece(b"".join(_blocks(file, position)), resuming.KEEP)
+    else:
+        if marker or frames.unfinished:
+            yield resuming.Piece(marker + frames.unfinished, resuming.TORN)
+
+
+def _blocks(file: Location, start: int) -> Iterable[bytes]:
+    def read() -> Iterator[bytes]:
+        entry = storage.entry_of(file)
+        return (data for _, _, data in storage.read_blocks([(entry, start)] if entry else []))
+
+    # A file on a disk may have gigabytes of videos, while a bucket's parts are bounded.
+    return read() if isinstance(file, Path) else patiently(file, lambda: list(read()))
+
+
+def _with_only(event: Any, origin_step: int | None, tags: Collection[str]) -> bytes:
+    values = [value for value in event.summary.value if value.tag in tags]
+    cut = _event_class()(step=event.step, wall_time=event.wall_time, summary={"value": values})
+    return encode(cut, origin_step)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,8 +1,10 @@
 """Our JSON Lines format, which keeps every kind of result: one line for each record."""
 
+import contextlib
+import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -12,13 +14,14 @@ from jaxmetrics.results.record import Record
 from jaxmetrics.results.writable import is_text, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats import array_files
-from jaxmetrics.runs.log_files import LogFile
+from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
 from jaxmetrics.runs.storage import Location
 from jaxmetrics.runs.versions import NewerFormatError
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 2  # only for lines with `files`, so that older readers can read all the others
 
+_BY_KEY = ("results", "texts", "files", "kinds", "edges", "labels")
 _START = b'{"version":'
 _SPELLINGS = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -125,27 +128,43 @@ def is_ours(first_line: bytes) -> bool:
     return names == ["version"] or ("version" in names and "results" in names)
 
 
-def reopen(log: LogFile, resume_step: int | None, first: Record | None) -> None:
-    """Prepares a log that may already have lines for more. See `resuming.reopen`."""
-    resuming.reopen(log, _lines, resume_step, first)
-    if _lacks_last_newline(log):
-        log.append(b"\n")
+def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
+    """A run's log, ready for more lines, and how far it reaches."""
+    log = opener(folder / FILE_NAME, is_text=True)
+    with closed_on_error(log):
+        reached = resuming.repaired(files_of(log))
+        with log.open() as file:
+            file.seek(max(0, log.size - 1))
+            if file.read() not in (b"", b"\n"):
+                log.append(b"\n")
+    return log, reached
 
 
-def _lines(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
+def files_of(log: LogFile) -> list[resuming.StoredFile]:
+    """The log, as a file whose records can be superseded."""
+    return [resuming.text_file(log, pieces)]
+
+
+def pieces(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
+    """The lines of a log. Raises if a later release or another program wrote it."""
     has_ours = has_others = False
     for number, data in enumerate(file, 1):
+        whole = data if data.endswith(b"\n") else data + b"\n"
         try:
-            line = decode(data, f"Line {number} of {path}")
-            step: float = line.step if line.origin_step is None else line.origin_step
-            has_ours = True
+            line = json.loads(data.decode("utf-8-sig"))
+            if line["version"] > VERSION:
+                raise NewerFormatError(f"Line {number} of {path}", line["version"], VERSION)
+            step = _field(line, "origin_step" if "origin_step" in line else "step", int)
+            keys = [*_field(line, "results", dict), *line.get("texts", ()), *line.get("files", ())]
         except NewerFormatError:
             raise
-        except ValueError:
+        except (ValueError, KeyError, TypeError):
             # Old damage must not stop new records. It stays, for `read_run` to point out.
-            step = resuming.TORN if is_torn(data) else resuming.KEEP
-            has_others |= step == resuming.KEEP and not is_blank(data)
-        yield resuming.Piece(data if data.endswith(b"\n") else data + b"\n", step)
+            has_others |= not (is_torn(data) or is_blank(data))
+            yield resuming.Piece(whole, resuming.TORN if is_torn(data) else resuming.KEEP)
+        else:
+            has_ours = True
+            yield resuming.Piece(whole, step, keys, functools.partial(_with_only, line))
     if has_others and not has_ours:
         raise ValueError(
             f"{path} has no line with the fields version, step and results, so another program "
@@ -153,23 +172,23 @@ def _lines(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
         )
 
 
-def _lacks_last_newline(log: LogFile) -> bool:
-    with log.open() as file:
-        file.seek(max(0, log.size - 1))
-        return file.read() not in (b"", b"\n")
+def _with_only(line: dict[str, Any], keys: Collection[str]) -> bytes:
+    cut = {name: {k: x for k, x in line.get(name, {}).items() if k in keys} for name in _BY_KEY}
+    fields = {name: x for name, x in (line | cut).items() if x != {} or name == "results"}
+    return f"{dumps(fields)}\n".encode(errors="backslashreplace")
 
 
 def _results(line: dict[str, Any], folder: Location | None) -> Iterable[tuple[str, Result]]:
     optional = ("kinds", "edges", "labels", "texts", "files")
     line = {name: {} for name in optional} | line
     kinds, edges, labels, texts, files = (_field(line, name, dict) for name in optional)
-    values = {key: _from_json(key, value) for key, value in _field(line, "results", dict).items()}
+    values = {key: from_json(key, value) for key, value in _field(line, "results", dict).items()}
     if folder is not None:
         values |= {key: array_files.read(folder, name) for key, name in files.items()}
     for key, value in values.items():
         kind = kinds.get(key, "scalar" if isinstance(value, int | float) else "series")
         if not (isinstance(value, float) and math.isnan(value)):
-            its_edges = tuple(np.ravel(_from_json(key, edges[key]))) if key in edges else ()
+            its_edges = tuple(np.ravel(from_json(key, edges[key]))) if key in edges else ()
             yield key, Result(value, kind, its_edges, tuple(labels.get(key, ())))
     for key, text in texts.items():
         if not isinstance(text, str | list):
@@ -177,12 +196,15 @@ def _results(line: dict[str, Any], folder: Location | None) -> Iterable[tuple[st
         yield key, Result(text, kinds.get(key, "text"), (), tuple(labels.get(key, ())))
 
 
-def _from_json(key: str, value: Any) -> Any:
+def from_json(key: str, value: Any) -> Any:
     """A number, an array, or a list of arrays that differ in shape."""
     if isinstance(value, int | float):
         return value
     if isinstance(value, list):
-        items = [_from_json(key, item) for item in value]
+        with contextlib.suppress(ValueError):
+            if (array := np.array(value)).dtype.kind in "biuf":  # the usual case, with no NaN
+                return array
+        items = [from_json(key, item) for item in value]
         try:
             return np.array(items)
         except ValueError:
