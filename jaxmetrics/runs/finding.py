@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
+from jaxmetrics.core.keys import join
 from jaxmetrics.runs import outcomes, storage
 from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.formats import csv, events, jsonl
-from jaxmetrics.runs.formats.csv_reader import CsvReader
+from jaxmetrics.runs.formats.csv_reader import DOWNLOAD, CsvReader, DownloadsReader
 from jaxmetrics.runs.formats.events_reader import EventsReader
-from jaxmetrics.runs.formats.jsonl_reader import JsonlReader, TrainerStateReader
-from jaxmetrics.runs.logs import Log, Reader
+from jaxmetrics.runs.formats.jsonl_reader import MMENGINE_LOG, JsonlReader, TrainerStateReader
+from jaxmetrics.runs.logs import FORMATS, Log, Reader
 from jaxmetrics.runs.storage import Entry, Location
 
 _Answer = TypeVar("_Answer")
@@ -22,6 +23,8 @@ TRAINER_STATE = "trainer_state.json"  # Hugging Face's log
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _PROGRESS, _PROGRESS_STEPS = "progress.txt", ("TotalEnvInteracts", "Epoch")  # Spinning Up's
 _MAIN_LOGS = (jsonl.FILE_NAME, csv.FILE_NAME)
+_OUR_FILES = (*_MAIN_LOGS, "metrics.superseded.")
+_NAMED_LOGS = (TRAINER_STATE, _PROGRESS, MMENGINE_LOG)
 _SUFFIXES = (".jsonl", ".csv")
 
 
@@ -30,10 +33,10 @@ class Source(NamedTuple):
 
     Attributes:
         name: Its path from the root, which is empty for the root's own run.
-        files: One file, or a folder's event files.
+        files: One file, a folder's event files, or TensorBoard's downloads of one run.
         listing: The entries of those files, of their parts and of the run's outcome.
         may_be_no_log: Whether it was found by its name alone, as any table would be.
-        is_alone: Whether its one file is read without regard to the others in its folder.
+        is_alone: Whether its files are read without regard to the others in their folder.
     """
 
     name: str
@@ -54,18 +57,14 @@ class Source(NamedTuple):
     def read(self, step: str | Sequence[str]) -> Log:
         """Its numbers. Another tool's text log has its steps under the first name that it has."""
 
-        def read_events(source: Source) -> Log:
+        def read_all(source: Source) -> Log:
             reader = source.reader(step)
             for log, its_parts in source.logs().items():
                 for _, data in parts.blocks(its_parts):
                     reader.feed(log, data)
             return reader.take(at_end=True)
 
-        if self._is_events:
-            return self.despite_changes(read_events)
-        reader = self.reader(step)
-        reader.feed(self.files[0], self.text())
-        return reader.take(at_end=True)
+        return self.despite_changes(read_all)
 
     def reader(self, step: str | Sequence[str]) -> Reader:
         """A new reader for its format."""
@@ -74,6 +73,8 @@ class Source(NamedTuple):
             raise ValueError("step is empty. Name the column that holds the steps.")
         if self._is_events:
             return EventsReader()
+        if DOWNLOAD.fullmatch(file.name):
+            return DownloadsReader()
         name = file.name.lower()  # a user's copy may be called `baseline_trainer_state.json`
         if name.endswith(TRAINER_STATE):
             return TrainerStateReader(file, steps)
@@ -87,12 +88,13 @@ class Source(NamedTuple):
             # Superseding shortens an event file's parts, so gaps between them are no damage.
             logs = events.logs_in(self.listing)
             return {log: parts.without_leftovers(each) for log, each in logs.items()}
-        (file,) = self.files
-        found = [parts.Part(0, entry) for entry in self.listing if entry.file == file]
-        if not found:
-            raise FileNotFoundError(f"{file} has been deleted.")
-        is_main = file.name in _MAIN_LOGS
-        return {file: parts.whole(file, parts.parts_of(file, self.listing)) if is_main else found}
+        found = {entry.file: [parts.Part(0, entry)] for entry in self.listing}
+        if deleted := [file for file in self.files if file not in found]:
+            raise FileNotFoundError(f"{deleted[0]} has been deleted.")
+        file = self.files[0]
+        if file.name in _MAIN_LOGS:
+            return {file: parts.whole(file, parts.parts_of(file, self.listing))}
+        return {file: found[file] for file in self.files}
 
     def despite_changes(self, read: Callable[["Source"], _Answer]) -> _Answer:
         """Calls `read` with this source, and again with a newer one if its files have changed."""
@@ -105,10 +107,9 @@ class Source(NamedTuple):
         return events.is_event_file(self.files[0].name)
 
     def _list_again(self) -> list[Entry]:
-        file = self.files[0]
         if self.is_alone:
-            return [entry] if (entry := storage.entry_of(file)) else []
-        return _entries_of(file.name, storage.list_entries(file.parent))
+            return list(filter(None, map(storage.entry_of, self.files)))
+        return _entries_of(self.files[0].name, storage.list_entries(self.files[0].parent))
 
 
 def find_sources(root: Location, *, recursive: bool = True) -> list[Source]:
@@ -134,8 +135,8 @@ def nothing_found(root: Location) -> FileNotFoundError:
     if not root.exists():
         return FileNotFoundError(f"There is no folder {root}.")
     return FileNotFoundError(
-        f"{root} has no metrics.jsonl, and no other JSON Lines, CSV or TensorBoard log. "
-        "A writer makes its file with the first record."
+        f"{root} has no metrics.jsonl, and no other log. A writer makes its file with the first "
+        f"record. {FORMATS}"
     )
 
 
@@ -167,23 +168,28 @@ def _entries_of(log: str, listing: list[Entry]) -> list[Entry]:
 
 
 def _other_logs(name: str, listing: list[Entry]) -> list[Source]:
-    logs = [
-        entry
-        for entry in listing
-        if entry.file.name.lower().endswith(_SUFFIXES)
-        and entry.file.name not in _MAIN_LOGS
-        and not entry.file.name.startswith("metrics.superseded.")
-    ]
-    paths = [PurePosixPath(name, log.file.name) for log in logs]
-    stems = collections.Counter(path.stem for path in paths)
-    names = [str(path if stems[path.stem] > 1 else path.with_suffix("")) for path in paths]
-    named = list(zip([name] if len(logs) == 1 and name else names, logs, strict=True))
+    runs: dict[str, list[Entry]] = collections.defaultdict(list)
+    tables = []
     for entry in listing:
-        if entry.file.name == TRAINER_STATE or (entry.file.name == _PROGRESS and not logs):
-            named.append((str(PurePosixPath(name, "trainer_state")) if logs else name, entry))
+        file = entry.file.name
+        if download := DOWNLOAD.fullmatch(file):
+            runs[join(name, "" if download["run"] == "." else download["run"])].append(entry)
+        elif file.lower().endswith(_SUFFIXES) and not file.startswith(_OUR_FILES):
+            tables.append(entry)
+    named, is_the_only_log = list(runs.items()), len(tables) == 1 and not runs
+    stems = collections.Counter(PurePosixPath(table.file.name).stem for table in tables)
+    for table in tables:
+        path = PurePosixPath(name, table.file.name)
+        own_name = str(path if stems[path.stem] > 1 else path.with_suffix(""))
+        named.append((name if name and is_the_only_log else own_name, [table]))
+    for entry in listing:
+        if entry.file.name == TRAINER_STATE:
+            named.append((join(name, "trainer_state") if tables else name, [entry]))
+        elif entry.file.name in (_PROGRESS, MMENGINE_LOG) and not tables:
+            named.append((name.removesuffix("/vis_data"), [entry]))
     return [
-        Source(run, [entry.file], [entry], may_be_no_log=True, is_alone=True)
-        for run, entry in named
+        Source(run, [entry.file for entry in entries], entries, may_be_no_log=True, is_alone=True)
+        for run, entries in named
     ]
 
 
@@ -211,7 +217,7 @@ def _path_from(root: Location, file: Location) -> str:
 def _may_be_read(name: str) -> bool:
     return (
         name.lower().endswith(_SUFFIXES)
-        or parts.log_name(name) in (*_MAIN_LOGS, outcomes.FILE_NAME, TRAINER_STATE, _PROGRESS)
+        or parts.log_name(name) in (*_MAIN_LOGS, outcomes.FILE_NAME, *_NAMED_LOGS)
         or events.is_event_file(name)
     )
 

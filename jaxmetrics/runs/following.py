@@ -4,14 +4,6 @@
 no request at all. Of a log that has changed, the last bytes that were read are read again. If they
 are still the same, the log has grown. If not, it was replaced, as a restart or a new CSV column
 does, and it is read from its start.
-
-    follower = Follower()
-    while True:
-        for source in find_sources(root):
-            news = follower.poll(source)
-            if news.starts_over:
-                ...  # forget what earlier polls gave for this run
-            ...  # add news.log, and show news.outcome
 """
 
 import dataclasses
@@ -20,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs import outcomes
 from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.finding import Source
@@ -133,7 +126,7 @@ class _Run:
                 if entries:
                     self._outcome = outcomes.read_outcome(entries[0].file.parent)
             except ValueError as error:
-                warnings.warn(str(error), stacklevel=1)
+                warnings.warn(without_secrets(str(error)), stacklevel=1)
             self._outcome_entries = entries
 
     def _read(self, source: Source) -> News:

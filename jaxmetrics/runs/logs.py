@@ -1,10 +1,11 @@
 """The numbers of one log, in the form that the reader of every format returns."""
 
+import collections
 import dataclasses
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,9 +19,23 @@ _VALUE = rf"({_NUMBER}|nan|-?inf)"
 _QUANTITY = rf"{_NUMBER} ?([^\W\d]{{1,7}}(/\w+)?|%)"
 _WRAPPED_NUMBER = re.compile(rf"[\w.]+\(\[*{_VALUE}\]*(,.*)?\)|\[{_VALUE}\]|({_QUANTITY} ?){{1,3}}")
 
+FORMATS = (
+    "The logs that can be read are JSON Lines with an object on each line, CSV, TensorBoard's "
+    "event files and CSV downloads, trainer_state.json, progress.txt and mmengine's scalars.json."
+)
+EARLIEST_DATE = 1e9  # in Unix seconds. Other tools' `time` may count from the start of the run.
+_RECORDS_TO_KNOW_A_CLOCK = 10
+
 Curve = tuple[np.ndarray, np.ndarray]  # steps, and the value at each
 Curves = dict[str, Curve]
-Column = tuple[Sequence[int] | np.ndarray, Sequence[Any] | np.ndarray]  # record numbers, values
+
+
+class Column(NamedTuple):
+    """One key's numbers, with the position of the record that holds each."""
+
+    key: str
+    records: np.ndarray
+    values: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +46,7 @@ class Log:
 
     Attributes:
         times: The step and the time of each record, in seconds or NaN.
-        curves: The points of each key. None of them is NaN.
+        curves: The points of each key. None of them is NaN. Curves may share their steps.
         copies: The curves made by `against=`, whose steps are on another scale.
         first_nonfinite: The step and the text of each `_first_nonfinite` result, which tells
             where `collect(locate=True)` first met a non-finite value in that report's interval,
@@ -64,30 +79,98 @@ class Reader(Protocol):
         """
 
 
-def log_of(
-    steps: np.ndarray,
-    times: np.ndarray,
-    is_copy: np.ndarray,
-    columns: Mapping[str, Column],
-    first_nonfinite: Iterable[tuple[int, str]] = (),
-) -> Log:
-    """Turns records into curves. A NaN is counted under `_nonfinite`, as a metric would do.
+class Records:
+    """Gathers a log's records, a batch at a time, into a curve for each key."""
 
-    `columns` and `first_nonfinite` refer to records by their positions in the other arguments.
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self._times: list[float] = []
+        self._is_copy: list[bool] = []
+        self._places: list[tuple[int, str]] = []
+        self._columns: dict[str, list[tuple[int, Column]]] = collections.defaultdict(list)
+
+    def add(
+        self,
+        steps: Sequence[int],
+        columns: Iterable[Column],
+        times: Iterable[float] | None = None,
+        is_copy: Iterable[bool] | None = None,
+        places: Iterable[tuple[int, str]] = (),
+    ) -> None:
+        """Takes a batch. `columns` and `places` refer to its records by their positions in it."""
+        first = len(self.steps)
+        for column in columns:
+            self._columns[column.key].append((first, column))
+        self._places += [(first + at, text) for at, text in places]
+        self._times += [np.nan] * len(steps) if times is None else times
+        self._is_copy += [False] * len(steps) if is_copy is None else is_copy
+        self.steps += steps
+
+    def log(self, clock: "Clock | None" = None, stays: np.ndarray | bool = True) -> Log:
+        """Hands over the records that stay. A NaN is counted under `_nonfinite`, as by a metric."""
+        steps, times = np.array(self.steps, np.int64), np.array(self._times, float)
+        is_copy = np.array(self._is_copy, bool)
+        is_own, is_copy = ~is_copy & stays, is_copy & stays
+        own = np.flatnonzero(is_own)
+        own_steps = steps[own]
+        curves: Curves = {}
+        copies: Curves = {}
+        skipped: Curves = {}
+        has_data_time = "data_time" in self._columns
+        for key in list(self._columns):
+            records, values = _joined(self._columns.pop(key))
+            if not records.size:
+                continue
+            if key == "time" and clock is not None and clock.shows_in(values, has_data_time):
+                times[records] = values
+                continue
+            is_nan = np.isnan(values)
+            if np.array_equal(records, own) and not is_nan.any():
+                curves[key] = own_steps, values  # a model's thousands of keys need no copy each
+                continue
+            for found, kept in ((curves, is_own[records]), (copies, is_copy[records])):
+                if (kept & ~is_nan).any():
+                    found[key] = steps[records[kept & ~is_nan]], values[kept & ~is_nan]
+            failed = records[is_nan & is_own[records]]
+            if failed.size:
+                skipped[join(NONFINITE, key)] = steps[failed], np.ones_like(failed)
+        curves |= {key: counts for key, counts in skipped.items() if key not in curves}
+        places = [(self.steps[at], text) for at, text in self._places if is_own[at]]
+        return Log((own_steps, times[own]), curves, copies, places)
+
+
+class Clock:
+    """Tells whether another tool's `time` is a clock. In some, it is the seconds of one step.
+
+    Attributes:
+        is_a_guess: Whether it had too few records to go by, so that more may change the answer.
     """
-    places = [(int(steps[at]), text) for at, text in first_nonfinite if not is_copy[at]]
-    log = Log((steps[~is_copy], times[~is_copy]), {}, first_nonfinite=places)
-    for key, column in columns.items():
-        records, values = np.asarray(column[0], int), np.asarray(column[1])
-        if values.dtype.kind not in "if":
-            values = values.astype(np.int64 if values.dtype == bool else float)
-        is_nan, copied = np.isnan(values), is_copy[records]
-        for curves, kept in ((log.curves, ~is_nan & ~copied), (log.copies, ~is_nan & copied)):
-            if kept.any():
-                curves[key] = steps[records[kept]], values[kept]
-        if (skipped := records[is_nan & ~copied]).size:
-            log.curves.setdefault(join(NONFINITE, key), (steps[skipped], np.ones_like(skipped)))
-    return log
+
+    def __init__(self) -> None:
+        self.is_a_guess = False
+        self._is_clock: bool | None = None
+
+    def shows_in(self, seconds: np.ndarray, has_data_time: bool) -> bool:
+        """The first records decide. mmengine and detectron2 log a step's `data_time` and `time`."""
+        if self._is_clock is None:
+            changes = np.sign(np.diff(seconds))
+            is_date = bool(seconds[0] > EARLIEST_DATE)
+            rises = len(seconds) == 1 or np.sum(changes > 0) > 4 * np.sum(changes < 0)  # restarts
+            self._is_clock = is_date or (bool(rises) and not has_data_time)
+            self.is_a_guess = not is_date and len(seconds) < _RECORDS_TO_KNOW_A_CLOCK
+        return self._is_clock
+
+
+def _joined(batches: Sequence[tuple[int, Column]]) -> tuple[np.ndarray, np.ndarray]:
+    """One key's records and values, in the order of writing."""
+    records = np.concatenate([first + column.records for first, column in batches])
+    values = np.concatenate([column.values for _, column in batches])
+    if values.dtype.kind not in "if":
+        values = values.astype(np.int64 if values.dtype == bool else float)
+    if (records[1:] < records[:-1]).any():
+        order = np.argsort(records, kind="stable")
+        return records[order], values[order]
+    return records, values
 
 
 def empty_log() -> Log:
@@ -95,7 +178,7 @@ def empty_log() -> Log:
     return Log((np.empty(0, np.int64), np.empty(0)), {})
 
 
-def place_in(results: Mapping[str, Any]) -> str | None:
+def place_in(results: Mapping[str, object]) -> str | None:
     """The `_first_nonfinite` among a record's flat results, as the text that dashboards show."""
     if join(FIRST_NONFINITE, "key") not in results:
         return None
@@ -145,3 +228,20 @@ def skipped_values(curves: Curves, key: str) -> Curve:
         key = key.rpartition("/")[0]
     steps, counts = curves[join(NONFINITE, key)] if key else (np.empty(0, int), np.empty(0, int))
     return steps[counts > 0], counts[counts > 0]
+
+
+class NonFinite(NamedTuple):
+    """A key that was NaN or infinite, and the step. The earlier one compares as smaller."""
+
+    step: int
+    key: str
+
+
+def first_nonfinite(curves: Curves) -> NonFinite | None:
+    """The earliest count under `_nonfinite`, or infinite value, if there is one."""
+    found = []
+    for key, (steps, values) in curves.items():
+        name = key.removeprefix(f"{NONFINITE}/")
+        if (bad := steps[np.isinf(values) if name == key else values > 0]).size:
+            found.append(NonFinite(int(bad.min()), name))
+    return min(found, default=None)

@@ -1,17 +1,20 @@
 """Reads one run back, with every kind of result and no optional package."""
 
 import collections
+import io
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxmetrics.core.keys import join
+from jaxmetrics.results.kinds import Result
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.finding import TRAINER_STATE, Source, find_sources, nothing_found
 from jaxmetrics.runs.formats import jsonl
-from jaxmetrics.runs.formats.jsonl_reader import is_ours, numbered_lines
+from jaxmetrics.runs.formats.jsonl_reader import is_ours
 from jaxmetrics.runs.logs import Curves
 from jaxmetrics.runs.storage import Location
 
@@ -49,12 +52,43 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
     source = _only_source(storage.locate(folder))
     if not (source.is_json and is_ours(text := source.text())):
         log = source.read("step")
-        return log.curves | log.copies
+        return {key: (x.copy(), y) for key, (x, y) in (log.curves | log.copies).items()}
     steps, values = collections.defaultdict(list), collections.defaultdict(list)
-    for key, step, value in _points(text, source.files[0]):
+    lines = enumerate(text.splitlines(keepends=True), 1)
+    for step, key, result in _results(lines, source.files[0], source.files[0].parent):
         steps[key].append(step)
-        values[key].append(value)
+        values[key].append(result.value)
+        if result.edges:
+            steps[join(_EDGES, key)].append(step)
+            values[join(_EDGES, key)].append(np.array(result.edges))
     return {key: (_stack(steps[key]), _stack(values[key])) for key in steps}
+
+
+def results_in(
+    source: Source, kinds: Sequence[str], most_lines: int
+) -> Iterator[tuple[int, str, Result]]:
+    """The step, key and result of a sample of the results of some kinds, in the order of writing.
+
+    Of the lines that have the same such keys, it reads `most_lines` that are evenly spaced and end
+    with the last. Only the `Jsonl` writer's log has any. Large arrays are left out.
+    """
+    if not (source.is_json and is_ours(text := source.text())):
+        return
+    markers = [f'":"{kind}"'.encode() for kind in kinds]
+    kinds_of_keys = re.compile(b'"[^"]*(?:%s)' % b"|".join(markers))
+    alike = collections.defaultdict(list)
+    for number, line in enumerate(io.BytesIO(text), 1):
+        start = line.rfind(b'"kinds":{')  # it follows the numbers, which are slow to search
+        if start >= 0 and any(marker in line[start:] for marker in markers):
+            alike[tuple(kinds_of_keys.findall(line, start))].append((number, line))
+    sample = {
+        lines[round(at)]
+        for lines in alike.values()
+        for at in np.linspace(len(lines) - 1, 0, most_lines)
+    }
+    for step, key, result in _results(sorted(sample), source.files[0], None):
+        if result.kind in kinds:
+            yield step, key, result
 
 
 def _only_source(root: Location) -> Source:
@@ -77,16 +111,14 @@ def _only_source(root: Location) -> Source:
     )
 
 
-def _points(text: bytes, log: Location) -> Iterator[tuple[str, int, Any]]:
-    for numbers, lines in numbered_lines(text):
-        for number, data in zip(numbers, lines, strict=True):
-            if jsonl.is_blank(data) or jsonl.is_torn(data):
-                continue
-            line = jsonl.decode(data, f"Line {number} of {log}", folder=log.parent)
+def _results(
+    lines: Iterable[tuple[int, bytes]], log: Location, folder: Location | None
+) -> Iterator[tuple[int, str, Result]]:
+    for number, data in lines:
+        if not (jsonl.is_blank(data) or jsonl.is_torn(data)):
+            line = jsonl.decode(data, f"Line {number} of {log}", folder=folder)
             for key, result in line.results.items():
-                yield key, line.step, result.value
-                if result.edges:
-                    yield join(_EDGES, key), line.step, np.array(result.edges)
+                yield line.step, key, result
 
 
 def _stack(values: list[Any]) -> np.ndarray:

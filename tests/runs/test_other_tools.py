@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import jaxmetrics as jm
+from jaxmetrics.analysis.status.watching import Watcher
 from jaxmetrics.runs import storage
 from tests.writers.stored import tensorboard_curves
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+SAMPLES = Path(__file__).parents[1] / "data/other_tools"
 
 
 def save(file, text):
@@ -37,8 +41,6 @@ def read(path):
         '\ufeffLoss by step, 5" run,\n,\nstep,"loss, mean"\n1,0.5\n2000,-1.25e-07\n',
         "sep=;\nstep;loss, mean\n1;0,5\n2000;-1,25e-07\n",
         '"a\nnote",step,"loss, mean"\nx,1,0.5\ny,2000,-1.25e-07\n',
-        "step;loss, mean\n1;0,5\n2000;\N{MINUS SIGN}1,25E\N{MINUS SIGN}07\n",
-        "step;loss, mean\n1;0,5\n2000;-1.25e-07\n",
         "step;time;origin_step;version;loss, mean\n1;5,5;;1;0,5\n2000;6;;1;-1,25E-07\n",
     ],
 )
@@ -51,8 +53,10 @@ def test_csv_reads_as_the_clean_one(tmp_path, text):
     [
         ("step;loss\n1;0,5\n2;1.500\n", "both '0,5' and '1.500'"),
         ("step;loss\n1;0.5\n2;1,500\n", "both '1,500' and '0.5'"),
-        ("step;loss\n500;1\n1.000;2\n", "Row 3 .* the step '1.000'"),
-        ("step;loss\n500;1\n1,000;2\n", "Row 3 .* the step '1.000'"),
+        ("step;loss\n500;1\n1.000;2\n", "Row 3 .* '1.000' under 'step'"),
+        ("step;loss\n500;1\n1,000;2\n", "Row 3 .* '1.000' under 'step'"),
+        ("step,loss\n1.23457E+11,2\n", "Row 2 .* all their digits"),
+        ("step;loss\n1;0,5\n2;\N{MINUS SIGN}1,25E\N{MINUS SIGN}07\n", "Row 3 .* a plain minus"),
         ("step;loss\n1;0,5\n2;1.500,5\n", "Row 3 .* '1.500,5' under 'loss'"),
         ("title\n\nstep\tloss\n1\t1\n2\t0,5\n", "Row 5 .* '0,5' under 'loss'"),
         ("frames;loss\n1;2\n", "no column 'step', only 'frames', 'loss'"),
@@ -130,6 +134,56 @@ def test_spinning_up(tmp_path):
         save(tmp_path / f"ppo/ppo_s{seed}/progress.txt", text)
     assert read(tmp_path / "ppo/ppo_s0")["AverageEpRet"] == [(4000, -20.5), (8000, 8)]
     assert jm.read_runs(tmp_path, step="Epoch").step.tolist() == [0, 1, 0, 1]
+
+
+def test_mmengine():
+    frame = jm.read_runs(SAMPLES / "mmengine").set_index("step")
+    assert set(frame.run) == {"20260101_120000"} and frame.time.isna().all()
+    assert frame["accuracy/top1"].dropna().to_dict() == {100: 50.5, 200: 70.5, 300: 90.5}
+    assert frame.loc[250, ["loss", "results/time"]].tolist() == [1, 0.127]
+    status = jm.read_status(SAMPLES / "mmengine").iloc[0]
+    assert status.step == 300 and np.isnan(status.steps_per_second)
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
+@pytest.mark.parametrize(
+    ("seconds", "is_clock"),
+    [([1, 2, 3, 4, 5, 6, 1, 2], True), ([1, 2, 1, 3, 2], False), ([2, 2, 2], False)],
+)
+def test_time_is_the_clock_only_if_it_rises(tmp_path, name, seconds, is_clock):
+    lines = ["step,time"] * (name == "log.csv")
+    form = "{},{}" if lines else '{{"step": {}, "time": {}}}'
+    watcher = Watcher(tmp_path, "step")
+    for point in enumerate(seconds):
+        lines.append(form.format(*point))
+        save(tmp_path / name, "\n".join(lines) + "\n")
+        (row,) = watcher.look()
+    assert jm.read_runs(tmp_path)["time" if is_clock else "results/time"].tolist() == seconds
+    assert np.isfinite(row.steps_per_second) == is_clock
+
+
+def test_tensorboards_downloads():
+    frame = jm.read_runs(SAMPLES / "tensorboard")
+    assert frame.iloc[-1].to_dict() == {
+        "run": "ppo_seed2",
+        "step": 3000,
+        "time": 1767268808.25,
+        "config/seed": 2,
+        "charts_return": 80,
+        "losses_value_loss": 0.25,
+    }
+    assert jm.compare(frame, "charts_return", by="run").iqm.to_dict() == {"ppo": 60}
+    assert jm.read_status(SAMPLES / "tensorboard").steps_per_second.tolist() == [250, 250]
+    assert list(read(SAMPLES / "tensorboard/run-ppo_seed1-tag-charts_return.csv")) == [
+        "charts_return"
+    ]
+
+
+@pytest.mark.parametrize("text", [json.dumps({"env": {"ppo": [1]}}, indent=4), "Step 1: loss 2\n"])
+def test_other_files_are_told_the_formats(tmp_path, text):
+    for place in (save(tmp_path / "metrics.json", text), tmp_path):
+        with pytest.raises((ValueError, FileNotFoundError), match=r"JSON Lines.*CSV.*TensorBoard"):
+            jm.read_runs(place)
 
 
 def write_events(file, events):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jaxmetrics.results.record import Record
-from jaxmetrics.runs.reading import read_run
+from jaxmetrics.runs.finding import find_sources
+from jaxmetrics.runs.reading import read_run, results_in
 from jaxmetrics.writers import Jsonl
 from tests.writers.samples import INF, NAN, write_all
 
@@ -115,6 +116,17 @@ def test_raw_values_come_back_binned(tmp_path):
     assert (counts.sum(), len(counts), edges[0], edges[-1]) == (2, len(edges) + 1, 1, 3)
 
 
+def test_a_sample_of_some_kinds_has_the_newest_of_a_rare_key(tmp_path):
+    names = [["often", "rare"] if step == 3 else ["often"] for step in range(20)]
+    records = [
+        Record(step, {key: [1, 2] for key in keys}, kinds=dict.fromkeys(keys, "histogram"))
+        for step, keys in enumerate(names)
+    ]
+    write_all(Jsonl(tmp_path), records)
+    found = [(step, key) for step, key, _ in results_in(*find_sources(tmp_path), ["histogram"], 2)]
+    assert found == [(0, "often"), (3, "often"), (3, "rare"), (19, "often")]
+
+
 def test_our_csv_gives_the_numbers_of_the_json_lines():
     curves = read_run(SAMPLE.with_suffix(".csv"))
     for key in ("loss", "episode/count", "solved", "peak", "größe", "late", "vs_episodes/loss"):
@@ -124,8 +136,8 @@ def test_our_csv_gives_the_numbers_of_the_json_lines():
 @pytest.mark.parametrize(
     "text", [SAMPLE.read_text("utf-8").encode("utf-16"), b"step,loss\n1,2\n", b'[\n{"step":1}\n]']
 )
-def test_a_file_in_another_form_gets_no_advice_to_delete(tmp_path, text):
-    with pytest.raises(ValueError, match=r"Line 1 .* as JSON Lines must be\.$"):
+def test_a_file_in_another_form_is_told_the_formats(tmp_path, text):
+    with pytest.raises(ValueError, match=r"The logs that can be read are .* one of those\.$"):
         read_bytes(tmp_path, text)
 
 

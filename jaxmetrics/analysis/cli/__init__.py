@@ -13,6 +13,7 @@ from typing import Any
 from jaxmetrics.analysis.cli.commands import COMMANDS
 from jaxmetrics.analysis.cli.options import parser
 from jaxmetrics.analysis.load.loading import cause_of
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.results.text import printable
 
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"jaxmetrics: {printable(message)}", file=sys.stderr)
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-        say(f"warning: {message}")
+        say(f"warning: {without_secrets(str(message))}")
 
     with warnings.catch_warnings():
         warnings.showwarning = show_warning

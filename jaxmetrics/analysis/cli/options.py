@@ -90,8 +90,9 @@ def _groups(parser: argparse.ArgumentParser) -> None:
     add("--task", metavar="ENTRY", help="the config entry that names the task")
     add(
         "--repeats",
-        choices=["last", "mean"],
-        help="what to keep of several values at one step (default: the last, with a warning)",
+        choices=["mean", "last"],
+        default="mean",
+        help="what to keep of several values at one step (default: %(default)s)",
     )
 
 

@@ -8,11 +8,10 @@ from typing import Any
 from jaxmetrics.analysis.compare.scores import Scored, Scores, Scoring
 from jaxmetrics.analysis.load import groups
 from jaxmetrics.analysis.load.loading import Runs, load_runs
-from jaxmetrics.analysis.load.problems import first_nonfinite
 from jaxmetrics.analysis.load.run import LoadedRun, first_few, named
 from jaxmetrics.analysis.load.selection import RUN, entry_names
 from jaxmetrics.core.keys import NONFINITE, Key, as_key, join, suggestion
-from jaxmetrics.runs.logs import skipped_values
+from jaxmetrics.runs.logs import first_nonfinite, skipped_values
 
 
 def score_rows(

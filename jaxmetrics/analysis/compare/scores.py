@@ -9,11 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxmetrics.analysis.compare.bootstrap import Interval, check_interval
-from jaxmetrics.analysis.load.problems import first_nonfinite
 from jaxmetrics.analysis.load.roles import direction_text, is_lower_better
 from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.analysis.load.selection import matching
-from jaxmetrics.runs.logs import Curve, skipped_values
+from jaxmetrics.runs.logs import Curve, first_nonfinite, skipped_values
 
 Normalize = Mapping[Any, Sequence[float]] | Sequence[float] | None
 

@@ -6,6 +6,6 @@ name, a config, and curves that are sorted by step and have one value at each.
 
 Start with `loading`. It finds the runs with `folders`, filters them with `selection`, and settles
 repeated steps with `repeats`. `frames` converts between runs and a frame. Once runs are loaded,
-`groups` decides which are seeds of one experiment, and `problems` finds where one went wrong.
-`roles` guesses which keys are returns and which are losses.
+`groups` decides which are seeds of one experiment, and `roles` guesses which keys are returns and
+which are losses.
 """

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmetrics._extras import require
-from jaxmetrics.analysis.load.names import experiment_of, unseeded_apart
+from jaxmetrics.analysis.load.folders import experiment_of, unseeded_apart, with_safe_names
 from jaxmetrics.analysis.load.run import LoadedRun, hashable, named
+from jaxmetrics.results.layers import in_number_order
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.results.text import encodable
 from jaxmetrics.runs.logs import Curve, Log, is_step
 
@@ -53,9 +55,12 @@ def frame_of(runs: Sequence[LoadedRun]) -> "DataFrame":
         )
     points = collections.defaultdict(list)
     for run, first in zip(runs, np.cumsum([0, *sizes]), strict=False):
+        all_rows = first + np.arange(len(run.log.times[0]))
         for key, (steps, values) in run.log.curves.items():
-            points[key].append((first + np.searchsorted(run.log.times[0], steps), values))
-    for key in sorted(points):
+            is_whole = len(steps) == len(all_rows)
+            rows = all_rows if is_whole else first + np.searchsorted(run.log.times[0], steps)
+            points[key].append((rows, values))
+    for key in sorted(points, key=in_number_order):
         heading = _RESULTS + key if _RESERVED.fullmatch(key) else key
         columns[encodable(heading)] = _result_column(points[key], len(owners))
     frame = pandas.DataFrame(columns, copy=False)
@@ -108,7 +113,7 @@ def runs_in_frame(frame: "DataFrame") -> list[LoadedRun]:
                 "its own name, as read_runs does when it is given several folders."
             )
         config = {
-            entry: hashable(value)
+            entry: without_secrets(hashable(value), entry)
             for entry, each in values.items()
             if (value := each[number]) is None or pandas.isna(value) is not True
         }
@@ -117,7 +122,7 @@ def runs_in_frame(frame: "DataFrame") -> list[LoadedRun]:
         own = frozenset(config) - job_entries
         experiment = experiment_of(str(name), own) or "runs"
         runs.append(LoadedRun(str(name), experiment, config, own, log))
-    return unseeded_apart(runs)
+    return with_safe_names(unseeded_apart(runs))
 
 
 def _config_column(values: list[Any]) -> Any:
@@ -132,8 +137,8 @@ def _config_column(values: list[Any]) -> Any:
 
 def _result_column(points: list[tuple[np.ndarray, np.ndarray]], size: int) -> Any:
     """One key's column. It has floats with NaN for no data, unless those would round integers."""
-    rows, values = map(np.concatenate, zip(*points, strict=True))
-    if values.dtype.kind == "i" and len(rows) == size:
+    rows, values = points[0] if len(points) == 1 else map(np.concatenate, zip(*points, strict=True))
+    if len(rows) == size:
         return values
     if values.dtype.kind == "i" and max(int(values.max()), -int(values.min())) > _EXACT_IN_FLOAT:
         integers, is_absent = np.zeros(size, np.int64), np.ones(size, bool)

@@ -11,6 +11,7 @@ from jaxmetrics.analysis.load.frames import frame_of, require_pandas, runs_in_fr
 from jaxmetrics.analysis.load.repeats import Repeats, without_repeats
 from jaxmetrics.analysis.load.run import LoadedRun, named
 from jaxmetrics.analysis.load.selection import Where, runs_where
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs.configs import spelt_alike
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ Runs = Union[Folders, "DataFrame", list[LoadedRun]]
 
 
 def read_runs(
-    root: Folders, *, step: str | Sequence[str] = "step", repeats: Repeats = None
+    root: Folders, *, step: str | Sequence[str] = "step", repeats: Repeats = "mean"
 ) -> "DataFrame":
     """Reads every run under a folder, even while they are being written. Needs pandas.
 
@@ -33,10 +34,10 @@ def read_runs(
         root: A folder, a log or a URL, a list of them, or a dict of them by label.
         step: The column that holds the steps in other tools' CSV and JSON Lines logs. With several
             names, each log uses the first that it has.
-        repeats: What to do when a key has several values at one step, as when several episodes
-            end together. `"last"` keeps the one that was written last, and `"mean"` takes their
-            mean. None keeps the last too, but warns if that seems to lose data. Counts of
-            non-finite values are always added up.
+        repeats: What to do when a key has several values at one step. With `"mean"`, values that
+            follow each other give their mean, as when several episodes end together. If the steps
+            go back and repeat, the earlier values from that step on are left out, with a warning.
+            `"last"` keeps the last value at every step. Counts of non-finite values are added up.
 
     Returns:
         A frame with a row for each run and step. The records of one step are joined into one row.
@@ -70,7 +71,7 @@ def load_runs(
     runs: Runs,
     *,
     step: str | Sequence[str] = "step",
-    repeats: Repeats = None,
+    repeats: Repeats = "mean",
     where: Where | None = None,
     keep_unreadable: bool = False,
 ) -> list[LoadedRun]:
@@ -89,7 +90,7 @@ def load_runs(
         loaded = without_strays(without_repeats((_read(run, step) for run in found), repeats))
     if unreadable := [run for run in loaded if run.error]:
         if not keep_unreadable or len(unreadable) == len(loaded):
-            raise unreadable[0].error  # type: ignore[misc]
+            raise _error_of(unreadable[0])
         _warn_left_out("run(s) cannot be read, and are left out", unreadable)
     configs = spelt_alike([run.config for run in loaded])
     return [dataclasses.replace(run, config=x) for run, x in zip(loaded, configs, strict=True)]
@@ -110,15 +111,23 @@ def without_strays(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
         )
         (strays if run.error and is_doubtful else kept).append(run)
     if all(run.error and not run.source for run in kept):  # only folders with no log are left
-        raise (strays or kept)[0].error  # type: ignore[misc]
+        raise _error_of((strays or kept)[0])
     if strays:
         _warn_left_out("file(s) cannot be read as logs, and are left out", strays)
     return kept
 
 
 def cause_of(error: Exception) -> str:
-    """An error's message, without the quotes that a `KeyError` adds."""
-    return str(error.args[0] if isinstance(error, KeyError) else error)
+    """An error's message, with no secret, and without the quotes that a `KeyError` adds."""
+    return without_secrets(str(error.args[0] if isinstance(error, KeyError) else error))
+
+
+def _error_of(run: LoadedRun) -> Exception:
+    """Why a run cannot be read. The path in the message may hold a secret."""
+    assert run.error is not None
+    cause = cause_of(run.error)
+    kind = next(kind for kind in (FileNotFoundError, *UNREADABLE) if isinstance(run.error, kind))
+    return run.error if cause == str(run.error) else kind(cause)
 
 
 def _read(run: LoadedRun, step: str | Sequence[str]) -> LoadedRun:
@@ -131,4 +140,4 @@ def _read(run: LoadedRun, step: str | Sequence[str]) -> LoadedRun:
 
 
 def _warn_left_out(what: str, runs: Sequence[LoadedRun]) -> None:
-    warnings.warn(f"{len(runs):,} {what}: {named(runs)}. {runs[0].error}", stacklevel=1)
+    warnings.warn(f"{len(runs):,} {what}: {named(runs)}. {_error_of(runs[0])}", stacklevel=1)

@@ -1,105 +1,95 @@
-"""Leaves each curve with one value at each step, and warns if that loses something.
+"""Leaves each curve with one value at each step.
 
-A key can have several values at one step for good reasons and bad. The last report of a run may
-repeat the one before, which is harmless. Several episodes may end on one step, and then the user
-probably wants their mean. Or two runs may have been written to one file, which spoils the curve.
+Values that follow each other at one step, as when several episodes end together, give their mean.
+A key that goes back and repeats steps was logged by a job that started again. The later attempt
+then replaces the earlier from that step on, so that no curve mixes two.
 """
 
-import collections
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
-from jaxmetrics.analysis.load.run import LoadedRun, named
+from jaxmetrics.analysis.load.run import LoadedRun, is_seed, named
 from jaxmetrics.core.keys import NONFINITE, is_under
-from jaxmetrics.runs.logs import Curve, Log
+from jaxmetrics.runs.logs import Curve, empty_log
 
-Repeats = Literal["last", "mean"] | None
-
-_CHOOSE = "choose with read_runs(repeats='mean') or 'last', or with --repeats"
+Repeats = Literal["mean", "last"]
 
 
 def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedRun]:
-    """The runs with their curves sorted by step. Each kind of doubt is one warning for them all."""
-    if repeats not in (None, "last", "mean"):
-        raise ValueError(f"repeats is 'last', 'mean' or None, but got {repeats!r}.")
-    settled = []
-    doubts: dict[int, list[tuple[LoadedRun, str]]] = collections.defaultdict(list)
+    """The runs with their curves sorted by step. One that holds several seeds gets an error."""
+    if repeats not in ("mean", "last"):
+        raise ValueError(f"repeats is 'mean' or 'last', but got {repeats!r}.")
+    settled, restarted = [], []
     for run in runs:
-        log = run.log
-        if doubt := min(_doubts(log, repeats), key=lambda each: each[0], default=None):
-            doubts[doubt[0]].append((run, doubt[1]))
-        curves = {
-            key: _joined(curve, "sum" if is_under(key, NONFINITE) else repeats)
-            for key, curve in log.curves.items()
-        }
-        copies = {key: _joined(curve, repeats) for key, curve in log.copies.items()}
-        log = dataclasses.replace(log, times=_joined(log.times), curves=curves, copies=copies)
-        settled.append(dataclasses.replace(run, log=log))
-    for (run, message), *others in doubts.values():
-        also = f" The same goes for {named(run for run, _ in others)}." if others else ""
-        warnings.warn(f"In the run {run.name!r}, {message}{also}", stacklevel=1)
+        curves = dict(run.log.curves)
+        times = _joined(run.log.times, "last")
+        has_restarted = False
+        for key, curve in run.log.curves.items():
+            if is_seed(key) and _holds_several_seeds(curve):
+                message = (
+                    f"{run.name!r} has several values of {key!r} at each step. Give each seed its "
+                    "own file, or pass a frame with the columns run, step and config/seed."
+                )
+                run = dataclasses.replace(run, error=ValueError(message))
+            if is_under(key, NONFINITE):
+                curves[key] = _joined(curve, "sum")
+                continue
+            if repeats == "mean" and _starts_again(curve[0]):
+                curve, has_restarted = _last_attempts(curve), True
+            curves[key] = _joined(curve, repeats)
+        if has_restarted:
+            is_kept = np.isin(times[0], np.concatenate([steps for steps, _ in curves.values()]))
+            times = times[0][is_kept], times[1][is_kept]
+            restarted += [] if run.error else [run]
+        copies = {key: _joined(curve, repeats) for key, curve in run.log.copies.items()}
+        log = dataclasses.replace(run.log, times=times, curves=curves, copies=copies)
+        settled.append(dataclasses.replace(run, log=empty_log() if run.error else log))
+    if restarted:
+        warnings.warn(
+            f"The log of {named(restarted)} goes back and repeats steps, as after a restart. The "
+            "earlier values from that step on are left out. To keep the last value at every step "
+            "instead, pass read_runs(repeats='last') or --repeats last.",
+            stacklevel=1,
+        )
     return settled
 
 
-def _joined(curve: Curve, how: Repeats | Literal["sum"] = "last") -> Curve:
-    if _rises(curve[0]):
+def _joined(curve: Curve, how: Repeats | Literal["sum"]) -> Curve:
+    if (curve[0][1:] > curve[0][:-1]).all():
         return curve
-    steps, values, starts, sizes = _by_step(curve)
-    joined = values[starts + sizes - 1]
-    if how == "sum":
-        joined = np.add.reduceat(values, starts)
-    elif how == "mean" and (differs := _differ(values, starts)).any():
-        with np.errstate(invalid="ignore"):  # +inf and -inf have no mean, so the last one stays
-            means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
-        joined = np.where(differs & ~np.isnan(means), means, joined)
-    return steps, joined
-
-
-def _doubts(log: Log, repeats: Repeats) -> Iterator[tuple[int, str]]:
-    """What joining the log's steps may spoil, and the remedy. The gravest kind is numbered 0."""
-    for key, curve in log.curves.items():
-        if is_under(key, NONFINITE) or _rises(curve[0]):
-            continue
-        steps, values, starts, sizes = _by_step(curve)
-        if len(steps) < len(values) and (curve[0][1:] < curve[0][:-1]).any():
-            message = (
-                f"{key!r} goes back and repeats steps, so its curve may mix two runs. Give each "
-                "run its own folder, or pass resume_step= when restarting."
-            )
-            yield 0, message
-        if repeats is not None:
-            continue
-        differs = _differ(values, starts)
-        if differs.sum() > len(steps) / 2:
-            message = (
-                f"{key!r} has several values at most steps, and only the last is kept: "
-                f"{len(values) - len(steps):,} of {len(values):,} are left out. If they are "
-                f"seeds, give each its own file or run=. If not, {_CHOOSE}."
-            )
-            yield 1, message
-        # Two values are usual, since a run's last report often repeats a step.
-        elif (crowded := np.flatnonzero(differs & (sizes > 2))).size:
-            message = (
-                f"{key!r} has {sizes[crowded[0]]:,} values at step {steps[crowded[0]]:,}, and only "
-                f"the last is kept. To say which you want, {_CHOOSE}."
-            )
-            yield 2, message
-
-
-def _rises(steps: np.ndarray) -> bool:
-    return bool((steps[1:] > steps[:-1]).all())
-
-
-def _by_step(curve: Curve) -> tuple[np.ndarray, ...]:
-    """The distinct steps, the values sorted by step, and each step's first index and count."""
     order = np.argsort(curve[0], kind="stable")
     steps, starts, sizes = np.unique(curve[0][order], return_index=True, return_counts=True)
-    return steps, curve[1][order], starts, sizes
+    values = curve[1][order]
+    if how == "sum":
+        return steps, np.add.reduceat(values, starts)
+    last = values[starts + sizes - 1]
+    differs = np.minimum.reduceat(values, starts) != np.maximum.reduceat(values, starts)
+    if how == "last" or not differs.any():  # so that integers stay exact
+        return steps, last
+    with np.errstate(invalid="ignore"):  # +inf and -inf have no mean, so the last one stays
+        means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
+    return steps, np.where(differs & ~np.isnan(means), means, last)
 
 
-def _differ(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    return np.minimum.reduceat(values, starts) != np.maximum.reduceat(values, starts)
+def _starts_again(steps: np.ndarray) -> bool:
+    """Whether a step comes up again after others. Evaluations may just end out of order."""
+    changes = np.diff(steps)
+    return bool((changes < 0).any() and np.count_nonzero(changes) >= len(np.unique(steps)))
+
+
+def _last_attempts(curve: Curve) -> Curve:
+    """The points to which no later attempt went back."""
+    steps, values = curve
+    went_back_to = np.where(steps[1:] < steps[:-1], steps[1:], np.iinfo(steps.dtype).max)
+    earliest = np.minimum.accumulate(went_back_to[::-1])[::-1]
+    stays = np.append(steps[:-1] < earliest, True)
+    return steps[stays], values[stays]
+
+
+def _holds_several_seeds(seeds: Curve) -> bool:
+    points = np.unique(np.stack(seeds), axis=1)
+    return points.shape[1] > 1.5 * len(np.unique(seeds[0]))

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmetrics.analysis.load.problems import NonFinite, first_nonfinite
+from jaxmetrics.analysis.load.loading import cause_of
 from jaxmetrics.analysis.load.roles import is_lower_better
 from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.core.keys import NONFINITE, is_under
 from jaxmetrics.results.layers import in_number_order
-from jaxmetrics.runs.logs import Curve, Curves, Log, skipped_values
+from jaxmetrics.runs.logs import (
+    EARLIEST_DATE,
+    Curve,
+    Curves,
+    Log,
+    NonFinite,
+    first_nonfinite,
+    skipped_values,
+)
 from jaxmetrics.runs.outcomes import StoredOutcome
 
 STATES = ("failed", "stalled", "interrupted", "open", "finished", "unknown")
@@ -22,7 +30,6 @@ _LEAST_SILENCE = 60  # seconds, before a run can be stalled
 _USUAL_GAPS_OF_SILENCE = 10
 _MOMENT = 0.1  # seconds; records that are closer are one report, or one burst of reports
 _RECENT_MOMENTS = 100
-_EARLIEST_DATE = 1e9  # in Unix seconds. Other tools' `time` may count from the start of the run.
 
 
 class Status(NamedTuple):
@@ -75,13 +82,16 @@ class Progress:
         newest = self._recent[1].max(initial=0)
         if outcome is not None and state == "open":  # a restart is a sign of life
             newest = max(newest, outcome.time)
-        silence = max(0.0, now - newest) if newest > _EARLIEST_DATE else math.nan
+        silence = max(0.0, now - newest) if newest > EARLIEST_DATE else math.nan
         if state == "open" and silence > _longest_pause(self._usual_gap):
             state = "stalled"
-        problem = f"cannot be read: {run.error}" if run.error else self._problem()
+        problems = [f"cannot be read: {cause_of(run.error)}"] if run.error else self._problems()
+        if outcome is not None and outcome.error is not None:
+            problems.append(f"failed with {str(outcome.error).splitlines()[0]}")
+        problem = "; ".join(problems)
         return Status(run, state, self._step, self._speed, float(silence), problem, self._values)
 
-    def _problem(self) -> str:
+    def _problems(self) -> list[str]:
         parts = []
         if self._nonfinite:
             parts.append(f"{self._nonfinite.key} was non-finite at step {self._nonfinite.step:,}")
@@ -89,7 +99,7 @@ class Progress:
             step, place = self._place
             is_then = self._nonfinite and self._nonfinite.step == step
             parts.append(f"first non-finite tap{f' by step {step:,}' * (not is_then)}: {place}")
-        return "; ".join(parts)
+        return parts
 
 
 def ranked(

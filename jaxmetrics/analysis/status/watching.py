@@ -38,7 +38,7 @@ def read_status(
     Args:
         runs: A folder, a list of them, or a dict of them by label, as for `read_runs`. The frame
             from `read_runs` works too, but does not hold how runs ended, so `state` is `unknown`.
-        keys: The keys whose newest values to show, each with all that is nested under it.
+        keys: The keys or patterns whose newest values to show, with all that is nested under them.
         step: The column that holds the steps in other tools' logs, as for `read_runs`.
 
     Returns:
@@ -47,13 +47,14 @@ def read_status(
         - `state`: `finished`, `failed` or `interrupted`, as the run's `Reporter` ended. Until then
           it is `open`. An open run is `stalled` once it has been silent for a minute and for ten
           times the usual gap between its records, as happens when a job is killed. The state is
-          `unknown` for the logs of other tools and of older releases.
+          `unknown` for a log with no outcome beside it, such as another tool's.
         - `step`: the step of its newest record.
         - `steps_per_second`: its speed over the last 100 reports or so. The pause before a restart
           does not count.
         - `silent_seconds`: the time since its newest record, or since it was restarted.
         - `problem`: empty, or the first key that was non-finite and the step. It includes the place
-          that `collect(locate=True)` found. If the log cannot be read, it says why.
+          that `collect(locate=True)` found. For a failed run it has the exception, and if the log
+          cannot be read, it says why.
         - The newest value of each of `keys`. It is NaN if the run has none, or has had only
           non-finite ones since. A key that is named like a column above becomes `results/<key>`.
 

@@ -11,36 +11,43 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxmetrics._extras import require
 from jaxmetrics.core.keys import FIRST_NONFINITE, is_under
+from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs.formats import csv
 from jaxmetrics.runs.logs import (
+    Clock,
     Column,
     Log,
+    Records,
     as_number,
     empty_log,
     is_step,
-    log_of,
     no_step_column,
     place_in,
     warn_of_wrapped_numbers,
 )
 from jaxmetrics.runs.storage import Location
 
+# TensorBoard saves one tag of one run in each file.
+DOWNLOAD = re.compile(r"run[-_](?P<run>.*?)-tag-(?P<tag>.+)\.csv", re.IGNORECASE)
+
+_CELLS_AT_ONCE = 2**22
+_DOWNLOAD_COLUMNS = {"wall time", "step", "value"}
 _HOW_TO_SAVE = "A CSV log must be UTF-8, with commas, semicolons or tabs between its cells."
-_ROUNDED = re.compile(r"\d\.\d{3,5}E\+\d+")
 _LOOP = f"{FIRST_NONFINITE}/loop"
 _NO_DATA = ("", "na", "n/a", "none", "null")
 # Whole cells of a file with semicolons.
 _WITH_COMMA = re.compile(r'(?<![^;\r\n" ])([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)(?![^;\r\n" ])')
 _WITH_POINT = re.compile(r'(?<![^;\r\n"]) *[-+]?\d*\.\d+(?:[eE][-+]?\d+)? *(?![^;\r\n"])')
-_MAY_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
-_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}[.,]000\s*")
+_NO_WORDS = re.compile(r"[\W\deE]*\d[\W\deE]*")
+_ROUNDED_STEP = re.compile(r"\d\.\d{3,5}E\+1[1-9]")  # as a spreadsheet shows a long number
+_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
 
 
 class _Header(NamedTuple):
@@ -51,15 +58,28 @@ class _Header(NamedTuple):
     is_ours: bool
 
 
+class _Rows(NamedTuple):
+    """Some rows of a file, by column, and their numbers as a spreadsheet counts them."""
+
+    path: str
+    cells: dict[str, np.ndarray]
+    numbers: np.ndarray
+
+    def quoted(self, name: str, at: int) -> str:
+        cell = self.cells[name][at].strip()
+        return f"Row {self.numbers[at]} of {self.path} has {cell[:40]!r} under {name!r}."
+
+
 class CsvReader:
     """A `Reader` of CSV. In another tool's log, the steps are under a name in `steps`."""
 
     def __init__(self, path: Location, steps: Sequence[str]) -> None:
         self.can_go_on = True
-        self._path, self._steps = path, steps
+        self._path, self._name, self._steps = without_secrets(str(path)), path.name, steps
         self._unread: list[bytes] = []
         self._header: _Header | None = None
-        self._next_row = 1  # as a spreadsheet counts them
+        self._clock = Clock()
+        self._last_row = 0  # as a spreadsheet counts them
 
     def feed(self, log: Location, data: bytes) -> None:
         self._unread.append(data)
@@ -89,7 +109,9 @@ class CsvReader:
             else:
                 text, self.can_go_on = text + self._decoded(last_row), False
         self._unread = [last_row]
-        return self._log(header, text) if text else empty_log()
+        log = self._log(header, text) if text else empty_log()
+        self.can_go_on &= not self._clock.is_a_guess
+        return log
 
     def _decoded(self, data: bytes) -> str:
         try:
@@ -100,15 +122,19 @@ class CsvReader:
     def _split_header(self, text: str) -> tuple[_Header, str]:
         """The header, and the text after it."""
         start, end, separator = self._find_header(text)
-        self._next_row += len(text[:start].splitlines()) + 1
+        self._last_row += len(text[:start].splitlines()) + 1
         line = text[start:end]
         is_untouched = line.startswith(",".join(csv.OWN_COLUMNS))  # so its spaces belong to keys
-        names = self._table(line, separator, strips=not is_untouched)[0].tolist()
+        names = next(self._tables(line, separator, 1, strips=not is_untouched))[0].tolist()
         names = names if is_untouched else [name.strip() for name in names]
         is_ours = set(names).issuperset(csv.OWN_COLUMNS)
         step = "step" if is_ours else _step_column(names, self._steps)
         if step is None:
             raise ValueError(f"{no_step_column(self._path, self._steps, names)} {_HOW_TO_SAVE}")
+        if {name.lower() for name in names if name} == _DOWNLOAD_COLUMNS:
+            download = DOWNLOAD.fullmatch(self._name)
+            renamed = {"wall time": "time", "value": download["tag"] if download else "Value"}
+            names = [renamed.get(name.lower(), name) for name in names]
         counts = collections.Counter(names)
         if twice := [name for name, count in counts.items() if name and count > 1]:
             raise ValueError(f"{self._path} has two columns named {twice[0]!r}. Rename one.")
@@ -129,57 +155,83 @@ class CsvReader:
             start = _line_start(text, start - 1)
         return start, csv.row_end(text, start), separator
 
-    def _table(self, text: str, separator: str, *, strips: bool = True) -> np.ndarray:
-        """Every cell as text, since pandas' own types would round large integers."""
+    def _tables(self, text: str, separator: str, rows: int, strips: bool) -> Iterator[np.ndarray]:
+        """Every cell as text, since pandas' own types would round floats and large integers."""
         pandas = require("pandas", install="pandas", purpose="Reading CSV logs")
         try:
-            return pandas.read_csv(
-                io.StringIO(text),
+            for table in pandas.read_csv(
+                io.BytesIO(text.encode()),
                 sep=separator,
                 header=None,
                 dtype=object,
                 na_filter=False,
                 skip_blank_lines=False,
                 skipinitialspace=strips,
-            ).to_numpy()
+                chunksize=rows,
+            ):
+                yield table.to_numpy()
         except ValueError as error:
             cause = str(error).strip()
             raise ValueError(f"{self._path} cannot be read ({cause}). {_HOW_TO_SAVE}") from error
 
     def _log(self, header: _Header, text: str) -> Log:
-        path = self._path
-        if not header.is_ours:
-            text = text.replace("\N{MINUS SIGN}", "-")  # as Nordic spreadsheets save it
         if header.separator == ";":
-            text = _with_decimal_points(text, path)
-        rows = self._table(header.text + text, header.separator)[1:]
-        first_row, self._next_row = self._next_row, self._next_row + len(rows)
-        filled = rows != ""
-        has_step = filled[:, header.names.index(header.step)]
-        if (stepless := np.flatnonzero(~has_step & filled.any(axis=1))).size:
+            text = _with_decimal_points(text, self._path)
+        records, at_once = Records(), _CELLS_AT_ONCE // len(header.names) + 1
+        tables = self._tables(header.text + text, header.separator, at_once, strips=True)
+        for number, table in enumerate(tables):
+            rows = self._rows_with_steps(header, table if number else table[1:])
+            steps = _steps(rows, header)
+            if header.is_ours:
+                _add_ours(records, steps, rows)
+            else:
+                keys = [name for name in rows.cells if name != header.step]
+                records.add(steps, [_column(rows, key, is_ours=False) for key in keys])
+        return records.log(None if header.is_ours else self._clock)
+
+    def _rows_with_steps(self, header: _Header, table: np.ndarray) -> _Rows:
+        numbers = self._last_row + 1 + np.arange(len(table))
+        self._last_row += len(table)
+        has_step = table[:, header.names.index(header.step)] != ""
+        if (stepless := numbers[~has_step][(table[~has_step] != "").any(axis=1)]).size:
             warnings.warn(
-                f"{len(stepless):,} row(s) of {path} have no {header.step!r} and are left out, "
-                f"from row {stepless[0] + first_row} on.",
+                f"{len(stepless):,} row(s) of {self._path} have no {header.step!r} and are left "
+                f"out, from row {stepless[0]} on.",
                 stacklevel=1,
             )
-        row_numbers = np.flatnonzero(has_step) + first_row
-        cells = {name: rows[has_step, at] for at, name in enumerate(header.names) if name}
-        steps = _steps(cells.pop(header.step), row_numbers, path, header.separator)
-        is_copy, places = np.zeros(len(steps), bool), []
-        if header.is_ours:
-            is_copy = cells.pop("origin_step") != ""
-            places = _places({x: cells.pop(x) for x in list(cells) if is_under(x, FIRST_NONFINITE)})
-        columns = {
-            name: _column(name, each, row_numbers, path, header.is_ours)
-            for name, each in cells.items()
-        }
-        times = np.full(len(steps), np.nan)
-        records, seconds = columns.pop("time", ([], []))
-        times[records] = seconds
-        if header.is_ours:
-            csv.check_version(int(max(columns.pop("version")[1], default=0)), str(path))
-            columns = {csv.unmarked(name): column for name, column in columns.items()}
-        return log_of(steps, times, is_copy, columns, places)
+        cells = {name: table[has_step, at] for at, name in enumerate(header.names) if name}
+        return _Rows(self._path, cells, numbers[has_step])
+
+
+class DownloadsReader:
+    """A `Reader` of the CSV files that TensorBoard saved of one run."""
+
+    can_go_on = False
+
+    def __init__(self) -> None:
+        self._readers: dict[Location, CsvReader] = {}
+
+    def feed(self, log: Location, data: bytes) -> None:
+        self._readers.setdefault(log, CsvReader(log, ["step"])).feed(log, data)
+
+    def take(self, *, at_end: bool) -> Log:
+        logs = [empty_log(), *(reader.take(at_end=at_end) for reader in self._readers.values())]
+        steps, times = map(np.concatenate, zip(*(log.times for log in logs), strict=True))
+        order = np.lexsort((steps, times))
+        curves = {key: curve for log in logs for key, curve in log.curves.items()}
+        return Log((steps[order], times[order]), curves)
+
+
+def _add_ours(records: Records, steps: list[int], rows: _Rows) -> None:
+    versions, clock = (_column(rows, name, is_ours=True) for name in ("version", "time"))
+    csv.check_version(int(versions.values.max(initial=0)), rows.path)
+    times = np.full(len(steps), np.nan)
+    times[clock.records] = clock.values
+    places = {name: cells for name, cells in rows.cells.items() if is_under(name, FIRST_NONFINITE)}
+    keys = [name for name in rows.cells if name not in csv.OWN_COLUMNS and name not in places]
+    columns = [_column(rows, key, is_ours=True)._replace(key=csv.unmarked(key)) for key in keys]
+    is_copy = rows.cells["origin_step"] != ""
+    records.add(steps, columns, times.tolist(), is_copy.tolist(), _places(places))
 
 
 def _places(columns: dict[str, np.ndarray]) -> list[tuple[int, str]]:
@@ -212,19 +264,14 @@ def _lacks_cells(row: bytes, header: _Header) -> bool:
     return row.count(header.separator.encode()) < len(header.names) - 1
 
 
-def _with_decimal_points(text: str, path: Location) -> str:
+def _with_decimal_points(text: str, path: str) -> str:
     """The rows of a file with semicolons, in which a comma in a number is its decimal mark."""
-    if _WITH_COMMA.search(text) and _WITH_POINT.search(text):
-        commas, points = (
-            [found[0].strip() for found in mark.finditer(text)]
-            for mark in (_WITH_COMMA, _WITH_POINT)
+    comma, point = _WITH_COMMA.search(text), _WITH_POINT.search(text)
+    if comma and point:
+        raise ValueError(
+            f"{path} has both {comma[0]!r} and {point[0].strip()!r}, so one of the two marks may "
+            "separate thousands. Save it with one decimal mark, and no separators in numbers."
         )
-        if unclear := next(filter(_MAY_BE_THOUSANDS.fullmatch, points + commas), None):
-            comma, point = (unclear, points[0]) if "," in unclear else (commas[0], unclear)
-            raise ValueError(
-                f"{path} has both {comma!r} and {point!r}, so one of the two marks may separate "
-                "thousands. Save it with one decimal mark, and no separators in numbers."
-            )
     return _WITH_COMMA.sub(r"\1.\2", text)
 
 
@@ -235,58 +282,51 @@ def _numbers(cells: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _steps(
-    cells: np.ndarray, row_numbers: np.ndarray, path: Location, separator: str
-) -> np.ndarray:
+def _steps(rows: _Rows, header: _Header) -> list[int]:
+    cells = rows.cells[header.step]
     steps = _numbers(cells)
     if steps is None:
         steps = np.array([as_number(cell) for cell in cells], float)
     is_wrong = ~is_step(steps)
-    if separator != "," and steps.dtype.kind == "f":  # where 2.000 may well mean two thousand
-        is_wrong |= np.array([bool(_THOUSANDS.fullmatch(cell)) for cell in cells], bool)
-    if (wrong := np.flatnonzero(is_wrong)).size:
+    if steps.dtype.kind == "f":
+        is_wrong |= [bool(_ROUNDED_STEP.fullmatch(cell)) for cell in cells]
+        if header.separator != ",":  # where 2.000 may well mean two thousand
+            is_wrong |= [bool(_THOUSANDS.fullmatch(cell)) for cell in cells]
+    if is_wrong.any():
         raise ValueError(
-            f"Row {row_numbers[wrong[0]]} of {path} has the step {cells[wrong[0]]!r}. "
-            "Steps must be whole numbers, without separators."
+            f"{rows.quoted(header.step, int(is_wrong.argmax()))} Steps must be whole numbers, with "
+            "all their digits and no separators."
         )
-    if rounded := [at for at in np.flatnonzero(steps >= 1e11) if _ROUNDED.fullmatch(cells[at])]:
-        warnings.warn(
-            f"Row {row_numbers[rounded[0]]} of {path} has the step {cells[rounded[0]]}, which a "
-            "spreadsheet may have rounded. Format that column as a number before saving.",
-            stacklevel=1,
-        )
-    return steps.astype(np.int64)
+    return steps.astype(np.int64).tolist()
 
 
-def _column(
-    name: str, cells: np.ndarray, row_numbers: np.ndarray, path: Location, is_ours: bool
-) -> Column:
+def _column(rows: _Rows, name: str, *, is_ours: bool) -> Column:
     """The cells that hold numbers. Texts are passed over, but never a number in disguise."""
-    records = np.flatnonzero(cells != "")
-    if (values := _numbers(cells[records])) is not None:
-        return records, values
-    cells = np.array([csv.BOOLS.get(cell.strip().lower(), cell.strip()) for cell in cells], object)
+    records = np.flatnonzero(rows.cells[name] != "")
+    if (values := _numbers(rows.cells[name][records])) is not None:
+        return Column(name, records, values)
+    cells = np.array(
+        [csv.BOOLS.get(x.strip().lower(), x.strip()) for x in rows.cells[name]], object
+    )
     is_number = np.array([as_number(cell) is not None for cell in cells])
     texts = [at for at in np.flatnonzero(~is_number) if cells[at].lower() not in _NO_DATA]
     if is_ours:
         texts = [at for at in texts if csv.unmarked(cells[at]) == cells[at]]
-    formatted = [at for at in texts if csv.FORMATTED_NUMBER.fullmatch(cells[at])]
-    if formatted and len(formatted) == len(texts):
-        message = (
-            f"Row {row_numbers[formatted[0]]} of {path} has {cells[formatted[0]]!r} under "
-            f"{name!r}. Save numbers with a decimal point, and no separators, units or brackets."
-        )
-        if is_number.any():
-            raise ValueError(message)
-        warnings.warn(f"A column is left out. {message}", stacklevel=1)  # it may be text after all
-    elif texts and (is_number.any() or cells[texts[0]].startswith("#")):  # such as #NAME? for -inf
-        warnings.warn(
-            f"{len(texts):,} cell(s) under {name!r} in {path} are not numbers and are left out, "
-            f"such as {cells[texts[0]][:40]!r} in row {row_numbers[texts[0]]}.",
-            stacklevel=1,
-        )
-    elif not is_ours:
-        warn_of_wrapped_numbers(path, name, cells[texts].tolist())
+    if texts:
+        first = rows.quoted(name, int(texts[0]))
+        advice = "Save numbers with a decimal point, a plain minus, and no separators or units."
+        is_formatted = all(map(csv.FORMATTED_NUMBER.fullmatch, cells[texts]))
+        has_no_words = not is_ours and all(map(_NO_WORDS.fullmatch, cells[texts]))
+        if is_number.any() and (is_formatted or has_no_words):
+            raise ValueError(f"{first} {advice}")
+        if is_formatted:
+            warnings.warn(f"A column is left out. {first} {advice}", stacklevel=1)  # it may be text
+        elif is_number.any() or cells[texts[0]].startswith("#"):  # such as #NAME? for -inf
+            count = f"{len(texts):,} cell(s) under {name!r} in {rows.path}"
+            example = f"such as {cells[texts[0]][:40]!r} in row {rows.numbers[texts[0]]}"
+            warnings.warn(f"{count} are not numbers and are left out, {example}.", stacklevel=1)
+        elif not is_ours:
+            warn_of_wrapped_numbers(rows.path, name, cells[texts].tolist())
     values = _numbers(cells[is_number])
     assert values is not None
-    return np.flatnonzero(is_number), values
+    return Column(name, np.flatnonzero(is_number), values)

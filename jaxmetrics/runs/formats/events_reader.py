@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE
 from jaxmetrics.runs.formats import events
-from jaxmetrics.runs.logs import Log, log_of
+from jaxmetrics.runs.logs import Column, Log, Records
 from jaxmetrics.runs.storage import Location
 
 
@@ -23,36 +23,41 @@ class EventsReader:
         self._files: dict[Location, events.Frames] = {}
         self._plugins: dict[str, str] = {}  # a tag may name its plugin only the first time
         self._has_given_records = False
-        self._records = _Records()
+        self._records = Records()
+        self._restarts: list[tuple[int, int]] = []  # how many records came before, and the step
 
     def feed(self, log: Location, data: bytes) -> None:
         if log not in self._files:
             self._files[log] = events.Frames(log)
+        steps: list[int] = []
+        times, is_copy, places = [], [], []
+        positions, numbers = collections.defaultdict(list), collections.defaultdict(list)
         for _, event, origin_step in self._files[log].events(data):
-            if values := event.summary.value:
-                if not values[0].tag.startswith("_hparams_"):
-                    self._add(event, origin_step is not None)
+            values = event.summary.value
+            if values and not values[0].tag.startswith("_hparams_"):
+                for value in values:
+                    if (number := self._number_in(value)) is not None:
+                        positions[value.tag].append(len(steps))
+                        numbers[value.tag].append(number)
+                    elif value.tag == FIRST_NONFINITE:
+                        places.append((len(steps), events.text_in(value)))
+                steps.append(event.step)
+                times.append(event.wall_time)
+                is_copy.append(origin_step is not None)
             elif event.session_log.status == event.session_log.START:
-                self._records.restarts.append((len(self._records.steps), event.step))
+                self._restarts.append((len(self._records.steps) + len(steps), event.step))
                 self.can_go_on &= not self._has_given_records
+        columns = (Column(tag, np.array(positions[tag]), np.array(numbers[tag])) for tag in numbers)
+        self._records.add(steps, columns, times, is_copy, places)
 
     def take(self, *, at_end: bool) -> Log:
-        records, self._records = self._records, _Records()
+        records, self._records = self._records, Records()
         self._has_given_records |= bool(records.steps)
-        return records.log()
-
-    def _add(self, event: Any, is_copy: bool) -> None:
-        records, at = self._records, len(self._records.steps)
-        for value in event.summary.value:
-            if (number := self._number_in(value)) is not None:
-                positions, numbers = records.columns[value.tag]
-                positions.append(at)
-                numbers.append(number)
-            elif value.tag == FIRST_NONFINITE:
-                records.first_nonfinite.append((at, events.text_in(value)))
-        records.steps.append(event.step)
-        records.times.append(event.wall_time)
-        records.is_copy.append(is_copy)
+        steps, stays = np.array(records.steps), np.ones(len(records.steps), bool)
+        while self._restarts:  # `purge_step` hides the earlier records from its step on
+            count, step = self._restarts.pop()
+            stays[:count] &= steps[:count] < step
+        return records.log(stays=stays)
 
     def _number_in(self, value: Any) -> float | None:
         if value.HasField("simple_value"):
@@ -62,32 +67,3 @@ class EventsReader:
             return None
         array = self._to_array(value.tensor)
         return array.item() if array.size == 1 and array.dtype.kind not in "OSUc" else None
-
-
-class _Records:
-    """The events that hold results. Columns and restarts refer to them by position."""
-
-    def __init__(self) -> None:
-        self.steps: list[int] = []
-        self.times: list[float] = []
-        self.is_copy: list[bool] = []
-        self.columns: dict[str, tuple[list[int], list[Any]]] = collections.defaultdict(
-            lambda: ([], [])
-        )
-        self.first_nonfinite: list[tuple[int, str]] = []
-        self.restarts: list[tuple[int, int]] = []  # how many records came before, and the step
-
-    def log(self) -> Log:
-        """Their numbers. A restart with `purge_step` hides the earlier records from its step on."""
-        steps = np.array(self.steps, np.int64)
-        stays = np.ones(len(steps), bool)
-        for count, step in self.restarts:
-            stays[:count] &= steps[:count] < step
-        moved_to = np.cumsum(stays) - 1
-        columns = {
-            key: (moved_to[positions][stays[positions]], np.array(numbers)[stays[positions]])
-            for key, (positions, numbers) in self.columns.items()
-        }
-        places = [(moved_to[at], text) for at, text in self.first_nonfinite if stays[at]]
-        times, is_copy = np.array(self.times, float), np.array(self.is_copy, bool)
-        return log_of(steps[stays], times[stays], is_copy[stays], columns, places)

@@ -1,6 +1,8 @@
 """Reads the numbers of a JSON Lines log, ours or another tool's.
 
-pandas' reader is not used: it rounds floats, and cannot say which line is damaged.
+A log may hold tens of millions of numbers. So lines are parsed in batches, and each key's values
+become an array at once. pandas' reader is not used: it rounds floats, and cannot say which line is
+damaged.
 """
 
 import collections
@@ -15,97 +17,110 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE
-from jaxmetrics.results.writable import elements
+from jaxmetrics.results.secrets import without_secrets
+from jaxmetrics.results.writable import indexed
 from jaxmetrics.runs.formats import jsonl
 from jaxmetrics.runs.logs import (
+    FORMATS,
+    Clock,
+    Column,
     Log,
+    Records,
     as_number,
-    empty_log,
-    is_step,
-    log_of,
     no_step_column,
     place_in,
     warn_of_wrapped_numbers,
 )
 from jaxmetrics.runs.storage import Location
 
-_BYTES_AT_ONCE = 2**16  # one call parses this much, and its objects stay in the cache
+MMENGINE_LOG = "scalars.json"
+
+_LINES_AT_ONCE = 256  # their objects stay in the cache, and an array's own cost is shared
 _TEXTS_LOOKED_AT = 100  # of each key, to tell whether they were meant as numbers
 _NUMBERS = {int, float, bool}
 
-_Parts = dict[str, list[tuple[np.ndarray, np.ndarray]]]
-
-
-def numbered_lines(text: bytes, count: int = 0) -> Iterator[tuple[list[int], list[bytes]]]:
-    """Some lines at a time, with their numbers, given that `count` lines came before."""
-    stream = io.BytesIO(text)
-    while lines := (stream.read(_BYTES_AT_ONCE) + stream.readline()).splitlines(keepends=True):
-        yield list(range(count + 1, count + 1 + len(lines))), lines
-        count += len(lines)
+_Object = dict[str, Any]  # as JSON has it
 
 
 def is_ours(text: bytes) -> bool:
     """Whether the `Jsonl` writer wrote a log."""
-    lines = (data for _, some in numbered_lines(text) for data in some)
-    return jsonl.is_ours(next((data for data in lines if not jsonl.is_blank(data)), b""))
+    first = next(itertools.filterfalse(jsonl.is_blank, io.BytesIO(text)), b"")
+    return jsonl.is_ours(first.lstrip(b"\r").partition(b"\r")[0])
 
 
 class JsonlReader:
     """A `Reader` of JSON Lines. In another tool's log, the steps are under a name in `steps`."""
 
-    can_go_on = True
-
     def __init__(self, path: Location, steps: Sequence[str]) -> None:
-        self._path, self._steps = path, steps
-        self._unread: list[bytes] = []
+        self.can_go_on = True
+        self._path = path
+        self._unread = b""
         self._lines_read = 0
         self._is_ours: bool | None = None
-        self._foreign: _ForeignRecords | None = None
+        self._records = Records()
+        self._foreign = _ForeignRecords(path, steps, "line")
 
     def feed(self, log: Location, data: bytes) -> None:
-        self._unread.append(data)
+        text = self._unread + data
+        end = text.rfind(b"\n") + 1
+        self._read(text[:end])
+        self._unread = text[end:]
 
     def take(self, *, at_end: bool) -> Log:
-        text = b"".join(self._unread)
-        self._unread.clear()
-        if _is_unfinished(last_line := text[text.rfind(b"\n") + 1 :].rpartition(b"\r")[2]):
-            text, self._unread = text.removesuffix(last_line), [last_line]
+        last_line = self._unread.rpartition(b"\r")[2]
+        unfinished = last_line if jsonl.is_torn(last_line, start=b"{") else b""
+        self._read(self._unread.removesuffix(unfinished))
+        self._unread = unfinished
+        records, self._records = self._records, Records()
+        log = records.log() if self._is_ours else self._foreign.take()
+        self.can_go_on = not self._foreign.clock.is_a_guess
+        return log
+
+    def _read(self, text: bytes) -> None:
+        lines = dict(enumerate(text.splitlines(), self._lines_read + 1))
+        self._lines_read += len(lines)
         if self._is_ours is None:
-            if jsonl.is_blank(text[:_BYTES_AT_ONCE]) and jsonl.is_blank(text):
-                self._unread.insert(0, text)
-                return empty_log()
-            self._is_ours = is_ours(text)
-        return self._read_ours(text) if self._is_ours else self._read_foreign(text)
+            first = next((n for n, line in lines.items() if not jsonl.is_blank(line)), None)
+            if first is None:
+                return
+            self._is_ours = jsonl.is_ours(lines[first])
+            if not self._is_ours:
+                self._parsed(first, lines[first], f"{FORMATS} Convert it to one of those.")
+        has_places, unread = FIRST_NONFINITE.encode() in text, iter(lines.items())
+        at_once = _LINES_AT_ONCE if self._is_ours or self._foreign.knows_steps else len(lines)
+        while batch := dict(itertools.islice(unread, at_once)):
+            if not self._is_ours:
+                self._foreign.add(self._objects(batch))
+                continue
+            try:
+                _add_ours(self._records, list(self._objects(batch).values()), has_places)
+            except (AttributeError, KeyError, TypeError, ValueError):
+                for number, line in batch.items():  # the decoder names the line and the cause
+                    if not jsonl.is_blank(line):
+                        jsonl.decode(line, f"Line {number} of {self._path}")
+                raise
 
-    def _read_ours(self, text: bytes) -> Log:
-        table, has_places = _Table(), FIRST_NONFINITE.encode() in text
-        for numbers, lines, records in self._chunks(text):
-            results = _our_results(self._path, numbers, lines, records)
-            if has_places:
-                table.first_nonfinite += _places(records, len(table.steps))
-            table.is_copy += ["origin_step" in record for record in records]
-            times = [record.get("time") for record in records]
-            table.add([record["step"] for record in records], times, results)
-        return table.log()
+    def _objects(self, lines: dict[int, bytes]) -> dict[int, _Object]:
+        """The objects of the lines that are not blank, by line number."""
+        try:
+            objects = json.loads(b"[" + b",".join(lines.values()) + b"]")
+        except ValueError:
+            objects = []
+        if len(objects) == len(lines) and set(map(type, objects)) <= {dict}:
+            return dict(zip(lines, objects, strict=True))
+        return {n: self._parsed(n, line) for n, line in lines.items() if not jsonl.is_blank(line)}
 
-    def _read_foreign(self, text: bytes) -> Log:
-        if self._foreign is None:
-            self._foreign = _ForeignRecords(self._path, self._steps, self._step_name(text), "line")
-        return self._foreign.read((numbers, records) for numbers, _, records in self._chunks(text))
-
-    def _step_name(self, text: bytes) -> str:
-        """The first of the names that any line has."""
-        for name in self._steps[:-1]:
-            chunks = (_records(self._path, False, *some)[2] for some in numbered_lines(text))
-            records = itertools.chain.from_iterable(chunks)
-            if any(_flattened(record).get(name) is not None for record in records):
-                return name
-        return self._steps[-1]
-
-    def _chunks(self, text: bytes) -> Iterator[tuple[list[int], list[bytes], list[Any]]]:
-        for numbers, lines in numbered_lines(text, self._lines_read):
-            self._lines_read += len(lines)
-            yield _records(self._path, bool(self._is_ours), numbers, lines)
+    def _parsed(self, number: int, line: bytes, advice: str = "Repair this line.") -> _Object:
+        try:
+            parsed = json.loads(line.decode("utf-8-sig"))
+            if isinstance(parsed, dict):
+                return parsed
+            raise ValueError(f"found a {type(parsed).__name__}")
+        except ValueError as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+            raise ValueError(
+                f"Line {number} of {self._path} is not one JSON object in UTF-8 ({cause}). {advice}"
+            ) from error
 
 
 class TrainerStateReader:
@@ -128,154 +143,132 @@ class TrainerStateReader:
                 f"{self._path} cannot be read ({error!r}). It must be a JSON object whose "
                 "log_history is a list of objects, as Hugging Face's Trainer saves it."
             ) from error
-        step = next((x for x in self._steps if any(x in entry for entry in history)), "step")
-        records = _ForeignRecords(self._path, self._steps, step, "record")
-        return records.read([(range(1, len(history) + 1), history)])
-
-
-class _Table:
-    """Gathers records, some at a time, into a column for each key."""
-
-    def __init__(self) -> None:
-        self.steps: list[int] = []
-        self.is_copy: list[bool] = []
-        self.first_nonfinite: list[tuple[int, str]] = []
-        self._times: list[Any] = []
-        self._parts: _Parts = collections.defaultdict(list)
-
-    def add(self, steps: list[int], times: list[Any], results: list[dict[str, Any]]) -> None:
-        _add_columns(self._parts, results, len(self.steps))
-        self.steps += steps
-        self._times += times
-
-    def log(self) -> Log:
-        columns = {
-            key: (np.concatenate([at for at, _ in some]), np.concatenate([v for _, v in some]))
-            for key, some in self._parts.items()
-        }
-        times = np.array([x if type(x) in _NUMBERS else math.nan for x in self._times], float)
-        steps, is_copy = np.array(self.steps, np.int64), np.array(self.is_copy, bool)
-        return log_of(steps, times, is_copy, columns, self.first_nonfinite)
+        records = _ForeignRecords(self._path, list(dict.fromkeys([*self._steps, "step"])), "record")
+        records.add(dict(enumerate(history, 1)))
+        return records.take()
 
 
 class _ForeignRecords:
-    """Reads another tool's JSON objects, whose steps are under `step`. Messages count `unit`s."""
+    """Reads another tool's JSON objects. Messages count them in `unit`s."""
 
-    def __init__(self, path: Location, asked_for: Sequence[str], step: str, unit: str) -> None:
-        self._path, self._asked_for, self._step, self._unit = path, asked_for, step, unit
-        self._has_steps = False
+    def __init__(self, path: Location, step_names: Sequence[str], unit: str) -> None:
+        self.clock = Clock()
+        self._path, self._step_names, self._unit = without_secrets(str(path)), step_names, unit
+        self._is_mmengines = path.name == MMENGINE_LOG
+        self._step_name: str | None = None
+        self._furthest = 0
+        self._records = Records()
+        self._stepless: dict[int, list[str]] = {}  # the keys of each such object
+        self._texts: dict[str, list[str]] = collections.defaultdict(list)
 
-    def read(self, chunks: Iterable[tuple[Sequence[int], list[Any]]]) -> Log:
-        table, step = _Table(), self._step
-        stepless: dict[int, dict[str, Any]] = {}
-        texts: dict[str, list[str]] = collections.defaultdict(list)
-        for numbers, records in chunks:
-            flat = dict(zip(numbers, map(_flattened, records), strict=True))
-            stepless |= {n: flat.pop(n) for n in numbers if flat[n].get(step) is None}
-            steps = [self._checked(record.pop(step), n) for n, record in flat.items()]
-            results = list(flat.values())
-            table.is_copy += [False] * len(results)
-            table.add(steps, [record.pop("time", None) for record in results], results)
-            for key, value in itertools.chain.from_iterable(map(dict.items, results)):
-                if type(value) is str and len(texts[key]) < _TEXTS_LOOKED_AT:
-                    texts[key].append(value)
-        self._has_steps |= bool(table.steps)
-        if stepless and not self._has_steps:
-            columns = list(stepless[min(stepless)])
-            raise ValueError(no_step_column(self._path, self._asked_for, columns))
-        if stepless:
+    @property
+    def knows_steps(self) -> bool:
+        """If not, the next objects decide which of the names holds the steps, so give it many."""
+        return self._step_name is not None or len(self._step_names) == 1
+
+    def add(self, objects: dict[int, _Object]) -> None:
+        flat = {number: _flattened(each) for number, each in objects.items()}
+        for name in self._step_names:
+            if self._step_name is None and any(x.get(name) is not None for x in flat.values()):
+                self._step_name = name
+        steps, results = [], []
+        for number, result in flat.items():
+            if self._step_name is None or result.get(self._step_name) is None:
+                self._stepless[number] = list(result)
+            else:
+                steps.append(self._checked(result.pop(self._step_name), number))
+                results.append(result)
+        if steps and self._is_mmengines:
+            # A validation's step is its epoch. It belongs after the training step before it.
+            steps = np.maximum.accumulate([self._furthest, *steps])[1:].tolist()
+            self._furthest = steps[-1]
+        self._records.add(steps, self._columns(results))
+
+    def take(self) -> Log:
+        first = min(self._stepless, default=0)
+        if self._stepless and self._step_name is None:
+            raise ValueError(no_step_column(self._path, self._step_names, self._stepless[first]))
+        if self._stepless:
             warnings.warn(
-                f"{len(stepless):,} {self._unit}(s) of {self._path} have no {step!r} and are left "
-                f"out, from {self._unit} {min(stepless)} on.",
+                f"{len(self._stepless):,} {self._unit}(s) of {self._path} have no "
+                f"{self._step_name!r} and are left out, from {self._unit} {first} on.",
                 stacklevel=1,
             )
-        for key, some in texts.items():
-            warn_of_wrapped_numbers(self._path, key, some)
-        return table.log()
+        for key, texts in self._texts.items():
+            warn_of_wrapped_numbers(self._path, key, texts)
+        records, self._records = self._records, Records()
+        self._stepless.clear()
+        self._texts.clear()
+        return records.log(self.clock)
 
-    def _checked(self, step: Any, number: int) -> int:
-        if type(step) not in (int, float) or not is_step(np.asarray(step)):
-            place = f"{self._unit.title()} {number} of {self._path}"
-            raise ValueError(f"{place} has the step {step!r}, not a whole number.")
-        return int(step)
+    def _columns(self, results: list[_Object]) -> Iterator[Column]:
+        for key, records, values in _by_key(results):
+            if _NUMBERS.issuperset(map(type, values)):
+                yield Column(key, records, np.array(values))
+                continue
+            self._texts[key] += [x for x in values[:_TEXTS_LOOKED_AT] if type(x) is str]
+            is_number = [type(value) in _NUMBERS for value in values]
+            if any(is_number):
+                numbers = np.array([*itertools.compress(values, is_number)])
+                yield Column(key, records[is_number], numbers)
 
-
-def _is_unfinished(last_line: bytes) -> bool:
-    """Whether a line with no newline is the start of a JSON object, by whichever tool."""
-    return jsonl.is_torn(last_line, start=b"{")
-
-
-def _records(
-    path: Location, ours: bool, numbers: list[int], lines: list[bytes]
-) -> tuple[list[int], list[bytes], list[Any]]:
-    """The numbers, bytes and objects of the lines that are not blank."""
-    try:
-        records = json.loads(b"[" + b",".join(lines) + b"]")
-    except ValueError:
-        records = []
-    if len(records) == len(lines) and set(map(type, records)) == {dict}:
-        return numbers, lines, records
-    kept = [at for at, data in enumerate(lines) if not jsonl.is_blank(data)]
-    records = [_parse(lines[at], f"Line {numbers[at]} of {path}", ours) for at in kept]
-    return [numbers[at] for at in kept], [lines[at] for at in kept], records
+    def _checked(self, step: object, number: int) -> int:
+        if (type(step) is int or (type(step) is float and step.is_integer())) and abs(step) < 2**63:
+            return int(step)
+        place = f"{self._unit.title()} {number} of {self._path}"
+        raise ValueError(f"{place} has the step {step!r}, not a whole number.")
 
 
-def _parse(data: bytes, place: str, ours: bool) -> dict[str, Any]:
-    if ours:
-        jsonl.decode(data, place)  # for its more exact message
-    try:
-        record = json.loads(data.decode("utf-8-sig"))
-    except ValueError as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-    else:
-        if isinstance(record, dict):
-            return record
-        cause = f"found a {type(record).__name__}"
-    raise ValueError(f"{place} is not one JSON object in UTF-8 ({cause}), as JSON Lines must be.")
-
-
-def _places(records: list[Any], first: int) -> list[tuple[int, str]]:
-    return [
-        (at, place)
-        for at, record in enumerate(records, first)
-        if "texts" in record and (place := place_in(record["results"] | record["texts"]))
+def _add_ours(records: Records, lines: list[_Object], has_places: bool) -> None:
+    """Adds our own lines. It raises, with no good message, for what `jsonl.decode` refuses."""
+    steps, versions = [line["step"] for line in lines], [line["version"] for line in lines]
+    if not set(map(type, steps + versions)) <= {int} or max(versions, default=1) > jsonl.VERSION:
+        raise ValueError("A step or a version cannot be read.")
+    results = [_curves_in(line) if "kinds" in line else line["results"] for line in lines]
+    columns = [
+        column
+        for key, positions, values in _by_key(results)
+        for column in _elements(key, positions, jsonl.from_json(key, list(values)))
     ]
+    times = [line.get("time", math.nan) for line in lines]
+    times = [seconds if type(seconds) in _NUMBERS else math.nan for seconds in times]
+    places = [place_in(line["results"] | line.get("texts", {})) for line in lines if has_places]
+    is_copy = ["origin_step" in line for line in lines]
+    records.add(steps, columns, times, is_copy, [(at, x) for at, x in enumerate(places) if x])
 
 
-def _our_results(
-    path: Location, numbers: list[int], lines: list[bytes], records: list[Any]
-) -> list[dict[str, Any]]:
-    """Each record's numbers. Only a line with something unusual goes through the full decoder."""
-    found = [record.get("results") for record in records]
-    if _are_plain(records, found) and not any("kinds" in record for record in records):
-        return found
-    for at, record in enumerate(records):
-        if type(kinds := record.get("kinds")) is type(found[at]) is dict:
-            found[at] = {k: v for k, v in found[at].items() if kinds.get(k, "array") == "array"}
-        if not _are_plain([record], [found[at]]):
-            decoded = jsonl.decode(lines[at], f"Line {numbers[at]} of {path}").results
-            found[at] = {
-                name: value
-                for key, result in decoded.items()
-                if result.kind in ("scalar", "array")
-                for name, value in elements(key, np.asarray(result.value))
-            }
-    return found
+def _curves_in(line: _Object) -> _Object:
+    """A line's scalars and arrays."""
+    kinds = line["kinds"]
+    return {key: x for key, x in line["results"].items() if kinds.get(key, "array") == "array"}
 
 
-def _are_plain(records: list[Any], results: list[Any]) -> bool:
-    """Whether records are sound, and their results all numbers."""
-    versions = [record.get("version") for record in records]
-    return (
-        set(map(type, versions + [record.get("step") for record in records])) == {int}
-        and max(versions) <= jsonl.VERSION
-        and set(map(type, results)) == {dict}
-        and _NUMBERS.issuperset(map(type, itertools.chain.from_iterable(map(dict.values, results))))
-    )
+def _elements(key: str, records: np.ndarray, values: np.ndarray | list[Any]) -> Iterator[Column]:
+    """A column for each element of a key's values. In our own logs, NaN is no data."""
+    if isinstance(values, list):  # the shape changes
+        for at, value in enumerate(values):
+            yield from _elements(key, records[at : at + 1], np.array([value]))
+        return
+    has_gaps = values.dtype.kind == "f" and np.isnan(values).any()
+    indices = itertools.product(*map(range, values.shape[1:]))
+    for index, column in zip(indices, values.reshape(len(values), -1).T, strict=True):
+        kept = ~np.isnan(column) if has_gaps else slice(None)
+        yield Column(indexed(key, index) if index else key, records[kept], column[kept])
 
 
-def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _by_key(results: Iterable[_Object]) -> Iterator[tuple[str, np.ndarray, tuple[Any, ...]]]:
+    """A key, some of the records that have it, and its values there, until all have been given."""
+    positions, rows = collections.defaultdict(list), collections.defaultdict(list)
+    for position, result in enumerate(results):
+        keys = tuple(result)
+        positions[keys].append(position)
+        rows[keys].append(result.values())
+    for keys, records in positions.items():
+        yield from zip(keys, itertools.repeat(np.array(records)), zip(*rows[keys], strict=True))
+
+
+def _flattened(record: _Object, prefix: str = "") -> _Object:
+    flat: _Object = {}
     for name, value in record.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{name}/")
@@ -284,24 +277,3 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + name] = value
     return flat
-
-
-def _add_columns(parts: _Parts, results: list[dict[str, Any]], first: int) -> None:
-    """Adds the numbers of some records to each key's column."""
-    records_by_keys = collections.defaultdict(list)
-    for number, result in enumerate(results):
-        records_by_keys[tuple(result)].append(number)
-    found = collections.defaultdict(list)
-    for keys, numbers in records_by_keys.items():
-        columns = zip(*(results[number].values() for number in numbers), strict=True)
-        for key, values in zip(keys, columns, strict=True):
-            if _NUMBERS.issuperset(map(type, values)):
-                found[key].append((np.array(numbers), np.array(values)))
-            elif any(kept := [type(value) in _NUMBERS for value in values]):
-                found[key].append(
-                    (np.array(numbers)[kept], np.array([*itertools.compress(values, kept)]))
-                )
-    for key, some in found.items():
-        at, stacked = map(np.concatenate, zip(*some, strict=True))
-        order = np.argsort(at, kind="stable")
-        parts[key].append((first + at[order], stacked[order]))

@@ -110,9 +110,9 @@ def test_the_best_of_a_loss(tmp_path, capsys):
 
 def test_repeats(tmp_path, capsys):
     (tmp_path / "dqn.csv").write_text("step,return\n1,1\n2,2\n3,100\n3,130\n3,40\n")
-    assert main(["compare", str(tmp_path), "--key=return", "--repeats=mean"]) == 0
+    assert main(["compare", str(tmp_path), "--key=return", "--repeats=last"]) == 0
     out, err = capsys.readouterr()
-    assert (out.splitlines()[2].split()[2], err) == ("90.0", "")
+    assert (out.splitlines()[2].split()[2], err) == ("40.0", "")
 
 
 @pytest.mark.parametrize("damaged", ["metrics.jsonl", "metrics.config.json"])

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,10 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
+from jaxmetrics.analysis.cli import main
 from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
+from jaxmetrics.runs.formats import csv_reader, jsonl_reader
 from jaxmetrics.writers import Csv, Jsonl, TensorBoard
 from tests.analysis.sweeps import log
 from tests.runs.bucket import bucket  # noqa: F401
@@ -239,7 +242,7 @@ def test_csv_as_it_is_saved(tmp_path, text):
         ("step,loss\n1,2\n".encode("utf-16"), "must be UTF-8"),
         ('step,loss\n1,2\n2,"0,5"\n', "Row 3 .* '0,5' under 'loss'.*decimal point"),
         ("step,loss\n1,(3)\n2,3\n", r"'\(3\)' under 'loss'"),
-        ('step,loss\n"1,000",2\n', "Row 2 .* the step '1,000'"),
+        ('step,loss\n"1,000",2\n', "Row 2 .* '1,000' under 'step'"),
         ("step,loss\n1.5,2\n", "whole numbers"),
         ("step,loss,loss\n1,2,3\n", "two columns named 'loss'"),
         ("step,loss\n1,2,3\n", "Expected 2 fields in line 2"),
@@ -264,24 +267,61 @@ def test_csv_cells_that_are_left_out_warn(tmp_path, row, warning):
 def test_csv_that_a_spreadsheet_has_formatted_warns(tmp_path):
     with pytest.warns(UserWarning, match="left out. Row 2 .* '12%' under 'won'"):
         assert read_csv(tmp_path, "step,loss,won\n1,2,12%\n") == {"loss": [[1], [2]]}
-    with pytest.warns(UserWarning, match="may have rounded"):
-        read_csv(tmp_path, "step,loss\n1.23457E+11,2\n")
 
 
-def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, recwarn):
-    rows = [f"{step},{seed},{step + seed}" for step in range(5) for seed in range(2)]
-    (tmp_path / "one.csv").write_text("\n".join(["step,seed,return", *rows[::2], "4,0,9"]))
-    assert jm.read_runs(tmp_path / "one.csv")["return"].tolist() == [0, 1, 2, 3, 9]
-    assert not recwarn
-    (tmp_path / "two.csv").write_text("\n".join(["step,seed,return", *rows]))
-    with pytest.warns(UserWarning, match="several values at most steps.*5 of 10 are left out"):
-        jm.read_runs(tmp_path / "two.csv")
-
-
-def test_final_scores_of_several_seeds_are_not_taken_for_one(tmp_path):
-    (tmp_path / "final.csv").write_text("step,seed,return\n100,0,5\n100,1,7\n")
-    with pytest.warns(UserWarning, match="1 of 2 are left out. If they are seeds"):
+@pytest.mark.parametrize(
+    "rows", ["1,0,5 1,1,7", "1,0,5 1,1,7 2,0,5 2,1,7", "1,0,5 2,0,5 1,1,7 2,1,7"]
+)
+def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, rows):
+    (tmp_path / "one.csv").write_text("step,seed,return\n1,0,5\n1,0,7\n")
+    assert jm.read_runs(tmp_path)["return"].tolist() == [6]
+    (tmp_path / "one.csv").write_text("\n".join(["step,Seed,return", *rows.split()]))
+    with pytest.raises(ValueError, match="several values of 'Seed' at each step"):
         jm.read_runs(tmp_path)
+
+
+def test_layers_give_columns_however_many_they_are(tmp_path):
+    metrics = jm.Metrics({"heads": jm.By("layer", jm.Mean(shape=(4,)), 24)})
+    values = np.arange(96.0).reshape(24, 4)
+    with jm.Reporter([Jsonl(tmp_path)]) as reporter:
+        reporter.report(metrics.update({"heads": values, "layer": np.arange(24)}), 1)
+    row = jm.read_runs(tmp_path).iloc[0, 3:]
+    assert list(row.items()) == [(f"heads/{i}/{j}", x) for (i, j), x in np.ndenumerate(values.T)]
+
+
+@pytest.mark.parametrize("writer", [Jsonl, Csv])
+def test_arrays_across_batches_of_lines(tmp_path, monkeypatch, writer):
+    monkeypatch.setattr(jsonl_reader, "_LINES_AT_ONCE", 7)
+    monkeypatch.setattr(csv_reader, "_CELLS_AT_ONCE", 40)
+    monkeypatch.setattr(storage, "_BLOCK_SIZE", 1000)
+    random, records, expected = np.random.default_rng(0), [], []
+    for step in range(60):
+        values = random.choice([0.1, 2, INF, NAN], (2, 1 + step // 25), p=[0.6, 0.3, 0.05, 0.05])
+        results = {"a": values} if step % 4 else {}
+        records.append(Record(step, results | {"n": step}))
+        elements = np.ndenumerate(values) if results else []
+        expected.append({f"a/{i}/{j}": x for (i, j), x in elements} | {"n": step})
+    write_all(writer(tmp_path), records)
+    found = jm.read_runs(tmp_path).iloc[:, 3:]
+    pd.testing.assert_frame_equal(found, pd.DataFrame(expected), check_like=True, check_exact=True)
+
+
+def test_secrets_in_old_folders_and_in_frames_are_not_passed_on(tmp_path, capsys):
+    for n in range(2):
+        folder = log(tmp_path / f"hf_token=hunter{n}", {1: n})
+        config = {"hf_token": f"hunter{n}", "db": "mysql://me:hunter@host"}
+        fields = {"version": 1, "run": None, "run_config": config, "config": config, "earlier": []}
+        (folder / "metrics.config.json").write_text(json.dumps(fields))
+    frame = jm.read_runs(tmp_path)
+    assert frame.run.tolist() == ["hf_token=REDACTED", "hf_token=REDACTED (2)"]
+    table = jm.compare(frame.assign(**{"config/api_key": "hunter"}), "return", by=["api_key", "db"])
+    (folder / "metrics.jsonl").write_text("notes\n")
+    with pytest.raises(ValueError, match="Line 1") as raised:
+        jm.read_runs(tmp_path)
+    warnings.simplefilter("default")
+    assert main(["status", str(tmp_path)]) == main(["compare", str(tmp_path), "--key=return"]) == 0
+    shown = [frame.to_csv(), table.to_csv(), jm.read_status(tmp_path).to_csv(), str(raised.value)]
+    assert "hunter" not in "".join([*shown, *capsys.readouterr()])
 
 
 def test_a_table_beside_the_runs_is_passed_over(tmp_path):

@@ -18,23 +18,13 @@ def log(folder, points, key="return", runs=(0,)):
 
 def test_several_episodes_that_end_on_one_step(tmp_path):
     log(tmp_path, [(1, 1), (2, 2), (3, 100), (3, 130), (3, 40)], runs=range(5))
-    assert jm.read_runs(tmp_path, repeats="mean")["return"].tolist() == [1, 2, 90] * 5
+    assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, 90] * 5
     assert jm.read_runs(tmp_path, repeats="last")["return"].tolist() == [1, 2, 40] * 5
-    with pytest.warns(UserWarning, match="'seed_0', 'return' has 3 values at step 3") as caught:
-        assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, 40] * 5
-    (warning,) = caught
-    assert str(warning.message).endswith("'seed_1', 'seed_2', 'seed_3' and 1 more.")
-    with pytest.raises(ValueError, match="'last', 'mean' or None"):
+    with pytest.raises(ValueError, match="'mean' or 'last'"):
         jm.read_runs(tmp_path, repeats="median")
 
 
-@pytest.mark.parametrize("last", [[5, 6], [5, 5, 5]])
-def test_harmless_repeats_do_not_warn(tmp_path, last):
-    log(tmp_path, [(1, 1), (2, 2), *((3, value) for value in last)])
-    assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, last[-1]]
-
-
-@pytest.mark.parametrize("repeats", [None, "last", "mean"])
+@pytest.mark.parametrize("repeats", ["last", "mean"])
 def test_counts_of_nonfinite_values_are_summed(tmp_path, repeats):
     log(tmp_path, [(1, 4), (1, 1), (1, 0)], key="_nonfinite/loss")
     assert jm.read_runs(tmp_path, repeats=repeats)["_nonfinite/loss"].tolist() == [5]
@@ -47,11 +37,18 @@ def test_copies_never_warn(tmp_path):
     assert jm.read_runs(tmp_path).loss.tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("repeats", [None, "mean"])
-def test_two_runs_in_one_log_warn(tmp_path, repeats):
-    log(tmp_path, [(1, 1), (2, 1), (1, 1), (2, 1)])
-    with pytest.warns(UserWarning, match="'seed_0', 'return' goes back.*may mix two runs"):
-        jm.read_runs(tmp_path, repeats=repeats)
+def test_a_later_attempt_replaces_the_earlier_from_its_first_step_on(tmp_path):
+    attempts = [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (2, 2), (3, 2), (4, 2), (3, 500), (3, 10)]
+    log(tmp_path, attempts)
+    with pytest.warns(UserWarning, match="'seed_0' goes back and repeats steps"):
+        frame = jm.read_runs(tmp_path)
+    assert (frame.step.tolist(), frame["return"].tolist()) == ([1, 2, 3], [1, 2, 255])
+    assert jm.read_runs(tmp_path, repeats="last")["return"].tolist() == [1, 2, 10, 2, 1]
+
+
+def test_evaluations_that_end_out_of_order_are_all_kept(tmp_path):
+    log(tmp_path, [(3, 3), (3, 5), (1, 1), (2, 2)])
+    assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, 4]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_each_way_to_end(tmp_path, writer):
             reporter.write({"loss": 2.0}, 1)
             reporter.write({"loss": 0.5}, 7)
             if error:
-                raise error
+                raise error("it broke\nand why")
     (tmp_path / "dqn.csv").write_text("frames,loss\n3,0.25\n")
     with jm.Reporter([writer(tmp_path / "d")]) as reporter:
         reporter.write({"other": 1.0}, 2)
@@ -65,7 +65,7 @@ def test_each_way_to_end(tmp_path, writer):
     assert status.state.tolist() == ["finished", "failed", "interrupted", "open", "unknown"]
     assert status.step.tolist() == [7, 7, 7, 2, 3]
     np.testing.assert_array_equal(status.loss, [0.5, 0.5, 0.5, np.nan, 0.25])
-    assert set(status.problem) == {""}
+    assert status.problem.tolist() == ["", "failed with ZeroDivisionError: it broke", "", "", ""]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,19 @@ def test_a_problem_has_the_first_key_and_its_place(tmp_path, writer):
         "index [2]"
     )
     assert math.isnan(row.hidden)
+
+
+@pytest.mark.parametrize("writer", [Jsonl, Csv, TensorBoard])
+def test_a_loss_that_turns_nan_is_a_problem(tmp_path, writer):
+    with jm.Reporter([writer(tmp_path)]) as reporter:
+        for step in range(100):
+            reporter.write({"loss": 1.0 if step < 4 else math.nan, "return": step}, step)
+    row = only_row(tmp_path, ["loss"])
+    assert math.isnan(row.loss) and row.problem == "loss was non-finite at step 4"
+    for key, score in {"loss": math.nan, "return": 94.5}.items():
+        with pytest.warns(UserWarning, match=r"\('loss' at step 4\)"):
+            row = jm.compare(tmp_path, key, by="run").iloc[0]
+        np.testing.assert_equal([row.iqm, row.nonfinite], [score, 1])
 
 
 def test_a_key_that_was_never_finite(tmp_path):
