@@ -126,8 +126,9 @@ class MetricsLogger:
             last.__init__(last.accumulator, *spelling)
         accumulator = last.accumulator
         if type(value) is float or type(value) is int:
-            accumulator.buffer.append(value)
-            if len(accumulator.buffer) >= accumulator.limit:
+            buffer = accumulator.buffer
+            buffer.append(value)
+            if len(buffer) >= accumulator.limit:
                 accumulator.make_room()
         else:
             accumulator.append(accumulator.capture(value))

@@ -1,15 +1,15 @@
 """Runs the catalogue's simple metrics on NumPy float64.
 
-A metric's own `measure`, `merge` and `compute` do the arithmetic. The reducers add what a host can
-afford and a device cannot: integers of any size, and means that give a constant back unrounded.
+NumPy sums a batch, and the metric's own `merge` and `compute` do the rest. The reducers add what a
+host can afford: integers of any size, and means that give a constant back unrounded.
 
 A part sums up some values, and None stands for no values. Parts are never changed in place, so
 loggers, results and states can share them.
 """
 
-import abc
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +31,15 @@ from jaxmetrics.loggers.values import (
 from jaxmetrics.results.kinds import Flat
 from jaxmetrics.stats import ema
 from jaxmetrics.stats.ratio import paired
-from jaxmetrics.stats.simple import Sum
+from jaxmetrics.stats.simple import Min
 
 Part = Any  # each reducer has its own type
 Skipped = int | np.ndarray  # a count of non-finite values, in the metric's shape
 
-_MEAN: Any = Mean()  # their annotations speak of JAX's arrays and batches
-_SUM: Any = Sum()
+_MEAN = Mean()
 
 
-class Reducer(abc.ABC):
+class Reducer:
     """What one key does with its values, for one kind of metric."""
 
     # A snapshot covers all of its logger's values, so it replaces an older one and never adds.
@@ -79,17 +78,17 @@ class Reducer(abc.ABC):
         return 0
 
     def measure(self, batch: HostBatch, held: Part) -> Part:
-        return self.metric.measure(batch)
+        raise NotImplementedError
 
     def compute(self, part: Part) -> float:
         return float(self.metric.compute(part))
 
-    @abc.abstractmethod
     def encode(self, part: Part, /) -> Any:
         """The part as it is stored in a state."""
+        return list(part)
 
-    @abc.abstractmethod
-    def decode(self, stored: Any, /) -> Part: ...
+    def decode(self, stored: Any, /) -> Part:
+        return list(stored)
 
     def _then(self, earlier: Part, later: Part) -> Part:
         return self.metric.merge(earlier, later)
@@ -98,8 +97,17 @@ class Reducer(abc.ABC):
         return functools.reduce(self._then, parts)
 
 
+@np.errstate(all="ignore")  # an overflow reads as infinite
+def _total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
+    return float(np.add.reduce(values) if weights is None else values.dot(weights))
+
+
 class Extremes(Reducer):
-    """For `Min` and `Max`."""
+    """The state of `Max`, or that of `Min`, which is the largest of the negated values."""
+
+    def measure(self, batch: HostBatch, held: Part) -> float:
+        lowest, highest = batch.bounds or extremes(batch.values)
+        return -lowest if isinstance(self.metric, Min) else highest
 
     def encode(self, part: float) -> list[float]:
         return [float(part)]
@@ -108,43 +116,34 @@ class Extremes(Reducer):
         return float(*stored)
 
 
-class Summed(NamedTuple):
-    integers: int
-    floats: Total | None = None  # until there has been one, the sum reads as an integer
-
-
 class Sums(Reducer):
+    """The sum of the integers and, once there has been a float, the two words of their `Total`."""
+
     weighs = True
 
-    def fold(self, buffered: list[Captured], held: Part) -> tuple[Summed | None, Skipped]:
+    def fold(self, buffered: list[Any], held: Part) -> tuple[Part, Skipped]:
         if type(buffered[0]) is int and set(map(type, buffered)) == {int}:
-            return Summed(sum(buffered)), 0  # type: ignore[arg-type]
+            return [sum(buffered)], 0
         part, skipped = super().fold(buffered, held)
         exact = None if part is None else _integer_total(buffered)
-        return (part if exact is None else Summed(exact)), skipped
+        return (part if exact is None else [exact]), skipped
 
-    def report(self, part: Summed | None, into: Flat) -> None:
+    def report(self, part: Part, into: Flat) -> None:
         into[self.key] = 0 if part is None else self.compute(part)
 
-    def measure(self, batch: HostBatch, held: Part) -> Summed:
-        return Summed(0, _SUM.measure(batch))
+    def measure(self, batch: HostBatch, held: Part) -> list[float]:
+        return [0, _total(batch.values, batch.weights), 0.0]
 
-    def compute(self, part: Summed) -> float:
-        return part.integers if part.floats is None else part.integers + part.floats.rounded()
+    def compute(self, part: list[float]) -> float:
+        integers, *words = part
+        return integers + sum(words)
 
-    def encode(self, part: Summed) -> list[float]:
-        integers, floats = part
-        return [integers] if floats is None else [integers, floats.high, floats.low]
-
-    def decode(self, stored: list[Any]) -> Summed:
-        integers, *words = stored
-        return Summed(integers, Total(*words) if words else None)
-
-    def _then(self, earlier: Summed, later: Summed) -> Summed:
-        floats = earlier.floats or later.floats
-        if earlier.floats and later.floats:
-            floats = _SUM.merge(earlier.floats, later.floats)
-        return Summed(earlier.integers + later.integers, floats)
+    def _then(self, earlier: list[float], later: list[float]) -> list[float]:
+        (integers, *words), (more_integers, *more_words) = earlier, later
+        if not (words and more_words):
+            return [integers + more_integers, *words, *more_words]
+        total = Total(*words) + Total(*more_words)
+        return [integers + more_integers, total.high, total.low]
 
 
 def _integer_total(buffered: list[Captured]) -> int | None:
@@ -179,18 +178,21 @@ class Counts(Sums):
         return captured
 
 
-def _words(sums: Quotient) -> list[float]:
-    return [sums.total.high, sums.total.low, sums.weight.high, sums.weight.low]
+def _words(sums: Quotient) -> tuple[float, float, float, float]:
+    return sums.total.high, sums.total.low, sums.weight.high, sums.weight.low
 
 
-def _quotient(words: list[float]) -> Quotient:
+def _quotient(words: Sequence[float]) -> Quotient:
     return Quotient(Total(*words[:2]), Total(*words[2:4]))
 
 
 class Averaged(NamedTuple):
-    """A mean, and the range of its values. Keeping it in that range leaves a constant unrounded."""
+    """The words of a `Quotient`, and its values' range, within which a constant stays unrounded."""
 
-    sums: Quotient
+    total: float
+    total_error: float
+    weight: float
+    weight_error: float
     lowest: float
     highest: float
     workers: int = 1  # for an EMA, how many averages were pooled in it
@@ -200,55 +202,63 @@ class Means(Reducer):
     weighs = True
 
     def measure(self, batch: HostBatch, held: Part) -> Averaged:
-        return Averaged(_MEAN.measure(batch), *batch.bounds or extremes(batch.values))
+        values, weights = batch.values, batch.weights
+        lowest, highest = batch.bounds or extremes(values)
+        is_plain = weights is None and lowest > -1e280 and highest < 1e280  # `errstate` is slow
+        total = float(np.add.reduce(values)) if is_plain else _total(values, weights)
+        weight = float(len(values)) if weights is None else _total(weights)
+        return Averaged(total, 0.0, weight, 0.0, lowest, highest)
 
     def compute(self, part: Averaged) -> float:
-        mean = _MEAN.compute(part.sums)
-        if part.lowest <= mean <= part.highest or not math.isfinite(mean):
-            return mean
-        return part.lowest if mean < part.lowest else part.highest
+        total, weight = part.total + part.total_error, part.weight + part.weight_error
+        if not (weight and math.isfinite(total + weight)):
+            return float(_MEAN.compute(_quotient(part)))
+        mean = total / weight
+        return part.lowest if mean < part.lowest else part.highest if mean > part.highest else mean
 
     def encode(self, part: Averaged) -> list[float]:
-        return [*_words(part.sums), part.lowest, part.highest]
+        return list(part if self.is_snapshot else part[:-1])
 
     def decode(self, stored: list[Any]) -> Averaged:
-        return Averaged(_quotient(stored), *stored[4:])
+        return Averaged(*stored)
 
     def _then(self, earlier: Averaged, later: Averaged) -> Averaged:
         lowest, highest = min(earlier.lowest, later.lowest), max(earlier.highest, later.highest)
-        sums = _MEAN.merge(earlier.sums, later.sums)
-        return Averaged(sums, lowest, highest, earlier.workers + later.workers)
+        sums = _MEAN.merge(_quotient(earlier), _quotient(later))
+        return Averaged(*_words(sums), lowest, highest, earlier.workers + later.workers)
 
 
 class Emas(Means):
-    """An EMA is the mean of its ticks, weighted by their gains, joined to what it keeps."""
-
     is_snapshot = True
 
     def measure(self, batch: HostBatch, held: Averaged | None) -> Averaged:
         ticks = None if batch.ticks is None else np.unique(batch.ticks, return_inverse=True)[1]
         count = batch.values.size if ticks is None else int(ticks[-1]) + 1
-        gains, keep, lose = _gains(self.metric.coeff, count, 0 if held is None else held.workers)
+        gains, weight, keep, lose = _gains(self.metric.coeff, count, held.workers if held else 0)
         if ticks is not None:  # an array is one tick, as on the device
             with np.errstate(all="ignore"):
                 gains = gains[ticks] * (1 if batch.weights is None else batch.weights)
-        sums = _MEAN.measure(HostBatch(batch.values, 0, None, gains))
+            weight = _total(gains)
+        total = _total(batch.values, gains)
         lowest, highest = batch.bounds or extremes(batch.values)
         if held is None:
-            return Averaged(sums, lowest, highest)
-        sums = ema.decayed(held.sums, keep, lose).plus(sums)
-        return Averaged(sums, min(lowest, held.lowest), max(highest, held.highest), held.workers)
-
-    def encode(self, part: Averaged) -> list[float]:
-        return [*super().encode(part), part.workers]
+            return Averaged(total, 0.0, weight, 0.0, lowest, highest)
+        plain_total = total + keep * (held.total + held.total_error)
+        plain_weight = weight + keep * (held.weight + held.weight_error)
+        words = plain_total, 0.0, plain_weight, 0.0  # enough, if rounding fades as fast as it comes
+        if lose < 0.1 or not math.isfinite(plain_total + plain_weight):
+            added = _quotient((total, 0.0, weight, 0.0))
+            words = _words(ema.decayed(_quotient(held), keep, lose).plus(added))
+        return Averaged(*words, min(lowest, held.lowest), max(highest, held.highest), held.workers)
 
 
 @functools.lru_cache(maxsize=64)
 @np.errstate(all="ignore")  # the oldest weights underflow
-def _gains(coeff: float, ticks: int, workers: int) -> tuple[np.ndarray, float, float]:
+def _gains(coeff: float, ticks: int, workers: int) -> tuple[np.ndarray, float, float, float]:
     """After a merge, a new value stands for a tick of every worker. With none, it is the first."""
     gains, keep, lose = ema.gains(coeff, np.ones(ticks, bool), workers > 0, np.float64())
-    return gains * max(workers, 1), float(keep), float(lose)
+    gains = gains * max(workers, 1)
+    return gains, _total(gains), float(keep), float(lose)
 
 
 class Ratios(Reducer):
@@ -264,10 +274,13 @@ class Ratios(Reducer):
             pairs = np.concatenate([_pairs(*tick) for tick in buffered], axis=1)
             earlier = sum(map(skipped_earlier, buffered))
         finite = np.isfinite(pairs).all(axis=0)
-        sums = Quotient(*(_SUM.measure(HostBatch(side)) for side in pairs[:, finite]))
+        sums = Quotient(*(Total.of(_total(side)) for side in pairs[:, finite]))
         return sums, earlier + int(np.count_nonzero(~finite))
 
-    encode, decode = staticmethod(_words), staticmethod(_quotient)
+    def encode(self, part: Quotient) -> list[float]:
+        return list(_words(part))
+
+    decode = staticmethod(_quotient)
 
 
 @np.errstate(all="ignore")

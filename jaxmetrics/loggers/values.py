@@ -1,24 +1,24 @@
 """Takes hold of logged values at once, and reads them later as a batch of float64 observations."""
 
 import dataclasses
+import functools
 import math
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmetrics.core.exact import Total
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.values import Leading, Masked, Weighted, align, as_numbers, flatten_inputs
 
 Array = jax.Array | np.ndarray
 Captured = float | int | Feed  # whose arrays are private copies
-Term = Callable[[np.ndarray], np.ndarray]
 
 MOST_ELEMENTS = 2**20  # in one key's buffer
+_doubles = functools.lru_cache(64)(lambda count: struct.Struct(f"{count}d"))
 
 SCALARS: dict[type, type] = {
     **dict.fromkeys([float, np.float64, np.float32, np.float16], float),
@@ -92,7 +92,7 @@ def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:
     """A number, or an array whose every element is an observation."""
     if convert := SCALARS.get(type(value)):
         return convert(value)
-    if not isinstance(value, Masked | Weighted | np.ma.MaskedArray):
+    if type(value) is np.ndarray or not isinstance(value, (Masked, Weighted, np.ma.MaskedArray)):
         return Feed(key, copied(key, _array(key, value)))
     given = as_input(key, value)
     if given.weights and not weighs:
@@ -127,10 +127,11 @@ def size_of(captured: Any) -> int:
     """How many numbers a buffered value holds."""
     if type(captured) in SCALARS:
         return 1
+    if type(captured) is Feed:
+        return captured.size if captured.is_prepared else captured.value.size
     if isinstance(captured, (tuple, list, dict)):
         return sum(map(size_of, captured.values() if isinstance(captured, dict) else captured))
-    array = captured.value if type(captured) is Feed and not captured.is_prepared else captured
-    return array.size if isinstance(array, (np.ndarray, jax.Array, Feed)) else 1
+    return captured.size if isinstance(captured, (np.ndarray, jax.Array)) else 1
 
 
 def shape_of(captured: Captured) -> tuple[int, ...]:
@@ -151,29 +152,15 @@ def skipped_earlier(captured: Iterable[Captured]) -> int:
     return sum(int(elements(Feed("", *count))[0].sum()) for count in counts)
 
 
-class Reduced(NamedTuple):
-    sums: list[Total]
-    weight: Total
-    maxima: list[float]
-
-
-class HostBatch(NamedTuple):
-    """The finite numbers of some ticks, oldest first. A metric measures it as a `Batch`."""
+@dataclasses.dataclass(slots=True)
+class HostBatch:
+    """The finite numbers of some ticks, oldest first."""
 
     values: np.ndarray
-    skipped: int = 0  # how many others there were
+    skipped: int = 0  # how many were not finite
     ticks: np.ndarray | None = None  # each value's tick, unless every tick has one value
     weights: np.ndarray | None = None
     bounds: tuple[float, float] | None = None  # their `extremes`, if those were found already
-
-    @np.errstate(all="ignore")  # an overflow reads as infinite
-    def reduce(self, *, sums: Sequence[Term] = (), maxima: Sequence[Term] = ()) -> Reduced:
-        values, weights = self.values, self.weights
-        add = np.add.reduce if weights is None else weights.dot
-        totals = [Total(float(add(term(values))), 0.0) for term in sums]
-        weight = len(values) if weights is None else np.add.reduce(weights)
-        largest = [float(term(values).max()) for term in maxima]
-        return Reduced(totals, Total(float(weight), 0.0), largest)
 
 
 def extremes(values: np.ndarray) -> tuple[float, float]:
@@ -182,9 +169,10 @@ def extremes(values: np.ndarray) -> tuple[float, float]:
 
 
 def batch_of(buffered: list[Captured]) -> HostBatch:
-    ticks, weights, earlier = None, None, 0
+    ticks: np.ndarray | None = None
+    weights, earlier = None, 0
     try:  # packing takes a third of the time of `np.array`
-        values = np.frombuffer(struct.Struct(f"{len(buffered)}d").pack(*buffered))
+        values = np.frombuffer(_doubles(len(buffered)).pack(*buffered))
         lowest, highest = extremes(values)
         if math.isfinite(highest - lowest):
             return HostBatch(values, 0, None, None, (lowest, highest))

@@ -125,7 +125,7 @@ class Lists(_Kept):
         else:
             into[self.key] = Result(list(part or ()), "series")
 
-    def encode(self, part: Part) -> Any:
+    def encode(self, part: Part, /) -> Any:
         return list(part)
 
     decode = encode

@@ -124,7 +124,9 @@ def accumulator_for(key: str, metric: Metric, lock: threading.RLock) -> Accumula
         return RateAccumulator(key, metric, lock, now, now)
     if isinstance(metric, Episodic):
         return _Returns(key, metric, lock)
-    return (_Smoothing if isinstance(metric, Smoothed) else Accumulator)(key, metric, lock)
+    if isinstance(metric, Smoothed):
+        return _Smoothing(key, metric, lock)
+    return Accumulator(key, metric, lock)
 
 
 class _Returns(Accumulator):

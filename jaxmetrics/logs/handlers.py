@@ -1,13 +1,8 @@
-"""Handlers for traces, which outlast another library's call of `logging.config`.
-
-`dictConfig` and `fileConfig` close every handler, disable the loggers that the config does not
-name, and remove the handlers of those that it does. The only sign of this is that handlers are
-closed. So a handler of ours notes down our loggers' settings when it is closed in that way, and
-they are put back the next time that a logger is used.
-"""
+"""Handlers for traces."""
 
 import atexit
 import dataclasses
+import inspect
 import logging
 import multiprocessing
 import os
@@ -34,7 +29,10 @@ class Traced:
 
 
 class TraceHandler(logging.Handler):
-    """Takes traces, and by itself discards them. It stays open when logging is configured anew."""
+    """Takes traces, and by itself discards them.
+
+    `logging.config` closes every handler, so this stays open when that is the caller.
+    """
 
     def __init__(self) -> None:
         super().__init__(TRACE)
@@ -43,7 +41,8 @@ class TraceHandler(logging.Handler):
         pass
 
     def close(self) -> None:
-        if _is_reconfiguring():
+        callers = traceback.walk_stack(inspect.currentframe())
+        if any(frame.f_globals.get("__name__") == "logging.config" for frame, _ in callers):
             atexit.register(self.close)  # `logging` forgets it
         else:
             super().close()
@@ -100,36 +99,3 @@ class TensorboardHandler(WriterHandler):
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         super().__init__(TensorBoard(log_dir))
-
-
-def _is_reconfiguring() -> bool:
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") == "logging.config" for frame, _ in frames)
-
-
-class _Watcher(logging.NullHandler):
-    def close(self) -> None:
-        for logger in _watched.values() if _is_reconfiguring() else ():
-            handlers = [each for each in logger.handlers if isinstance(each, TraceHandler)]
-            _noted.append((logger, logger.disabled, logger.level, handlers))
-
-
-_noted: list[tuple[logging.Logger, bool, int, list[TraceHandler]]] = []
-_watched: dict[str, logging.Logger] = {}
-_watchers = [_Watcher()]  # `logging` holds handlers only weakly
-
-
-def watch(logger: logging.Logger) -> None:
-    _watched[logger.name] = logger
-
-
-def restore() -> None:
-    """Undoes what a config did to the watched loggers' traces. The handlers it gave them stay."""
-    while _noted:
-        logger, disabled, level, handlers = _noted.pop()
-        logger.disabled = disabled
-        if level and not 0 < logger.level <= level:
-            logger.setLevel(level)
-        for handler in handlers:
-            logger.addHandler(handler)
-        _watchers[0] = _Watcher()

@@ -1,13 +1,14 @@
 """`Logger`: a standard logger that also traces and accumulates metrics."""
 
 import logging
+import logging.handlers
 import operator
 import time
 from typing import Any
 
 from jaxmetrics.core import keys
 from jaxmetrics.loggers.values import refuse_tracer
-from jaxmetrics.logs.handlers import TRACE, Traced, TraceHandler, restore, watch
+from jaxmetrics.logs.handlers import TRACE, Traced, TraceHandler
 from jaxmetrics.logs.rlog import NamedMetric
 from jaxmetrics.logs.routing import Router
 from jaxmetrics.reporting import host_values
@@ -34,7 +35,6 @@ class Logger(logging.LoggerAdapter):
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__(logger)
-        watch(logger)
         self._router = Router()
         self._flat_keys: set[str] = set()  # those from `addMetrics`
         # `**summary` passes only values on, so its histograms and series are known by identity.
@@ -44,8 +44,8 @@ class Logger(logging.LoggerAdapter):
         return getattr(vars(self).get("logger"), name)
 
     def isEnabledFor(self, level: int) -> bool:
-        """As for the standard logger."""
-        restore()
+        """As for the standard logger, but another library's `dictConfig` cannot disable this."""
+        self.logger.disabled = False
         return self.logger.isEnabledFor(level)
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -134,7 +134,7 @@ class Logger(logging.LoggerAdapter):
         traced, arguments = Traced(record), (record.step, record.results)
         entry = self.logger.makeRecord(self.name, TRACE, "", 0, "step %d: %s", arguments, None)
         entry.traced = traced
-        self.logger.handle(entry)  # not `log`: a level that quiets text must not cost numbers
+        self.logger.callHandlers(entry)  # not `log`: what quiets text must not cost numbers
         if traced.errors:
             first, *others = traced.errors
             for other in others:
@@ -142,17 +142,15 @@ class Logger(logging.LoggerAdapter):
             raise first
 
     def _require_handler(self) -> None:
-        restore()
+        takers = TraceHandler, logging.handlers.QueueHandler
         logger: logging.Logger | None = self.logger
         while logger is not None:
-            for handler in logger.handlers:
-                is_meant = logger is not logging.root and handler.level <= TRACE
-                if is_meant or isinstance(handler, TraceHandler):
-                    return
+            if any(isinstance(handler, takers) for handler in logger.handlers):
+                return
             logger = logger.parent if logger.propagate else None
         raise ValueError(
-            f"Logger {self.name!r} has no handler for traces. Call logs.init first, and name other "
-            "loggers after that one, as in getLogger('dqn.eval') for init('dqn')."
+            f"Logger {self.name!r} has no handler for traces. Call logs.init, after any logging "
+            "config, and name other loggers after that one, as in getLogger('dqn.eval')."
         )
 
 

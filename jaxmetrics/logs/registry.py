@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterable
 
-from jaxmetrics.logs.handlers import TRACE, TraceHandler, WriterHandler, restore
+from jaxmetrics.logs.handlers import TRACE, TraceHandler, WriterHandler
 from jaxmetrics.logs.logger import Logger
 from jaxmetrics.logs.pickles import PickleHandler
 from jaxmetrics.results.record import Writer
@@ -92,7 +92,6 @@ def init(
     if path is None and (tensorboard or pickle or resume_step is not None):
         raise ValueError("tensorboard, pickle and resume_step need a folder. Pass path= too.")
     with _lock:
-        restore()
         log, writers = getLogger(name or ""), list(writers)
         formatter = functools.partial(_Formatter, prefix or "", relative_time)
         text: list[logging.Handler] = _console(formatter(datefmt or _CLOCK))
@@ -134,7 +133,6 @@ def init(
 def close() -> None:
     """Closes and removes all the handlers that `init` made. A normal exit does so too."""
     with _lock, contextlib.ExitStack() as stack:
-        restore()
         while _handlers:
             name, handlers = _handlers.popitem()
             logger = logging.getLogger(name)

@@ -148,10 +148,10 @@ def _parsed(
         )
     sources, transforms = [], []
     for each in listed:
-        match = named.get(each) or next(iter(named.values()))
-        function = {"clip": _clip, "int": _whole}.get(match["function"])
+        match = named[each] if isinstance(each, str) else next(iter(named.values()))
         sources.append(match["argument"] or match["plain"])
-        transforms.append(function if each in named else functools.partial(_constant, each))
+        function = {"clip": _clip, "int": _whole}.get(match["function"])
+        transforms.append(function if isinstance(each, str) else functools.partial(_constant, each))
     return sources, tuple(transforms)
 
 

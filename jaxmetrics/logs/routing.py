@@ -1,5 +1,6 @@
 """Routes each put to the keys that read it."""
 
+import operator
 import threading
 import time
 import warnings
@@ -136,4 +137,4 @@ def _unwrapped(node: Any) -> Any:
         inner = inner.value
     if not isinstance(inner, Mapping):
         return node
-    return {name: _unwrapped(with_value(node, lambda _, x=x: x)) for name, x in inner.items()}
+    return {name: _unwrapped(with_value(node, operator.itemgetter(name))) for name in inner}

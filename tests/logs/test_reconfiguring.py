@@ -25,7 +25,7 @@ for step, change in enumerate(
     [
         lambda: configure(disable_existing_loggers=False),
         lambda: (configure(), configure()),
-        lambda: configure(loggers={"dqn": {"level": "ERROR", "handlers": []}}),
+        lambda: configure(loggers={"other": {"level": "ERROR", "handlers": []}}),
         lambda: logging.config.fileConfig(io.StringIO(FILE)),
         lambda: logging.basicConfig(force=True),
         lambda: train.setLevel(logging.INFO),
@@ -37,14 +37,19 @@ for step, change in enumerate(
     train.trace(step, loss=-step)
     if step == 1:
         logs.info("still here")
+configure(loggers={"dqn": {"handlers": []}})
+try:
+    logs.trace(9, loss=9)
+except ValueError as error:
+    print(error)
 """
 
 
 @pytest.mark.slow
 def test_traces_go_on_after_logging_is_configured_anew(tmp_path):
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "still here" in done.stdout
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert "still here" in done.stdout and "'dqn' has no handler for traces" in done.stdout
     assert "still here" in (tmp_path / "log.log").read_text()
     steps = list(range(7))
     for name, folder in (("dqn", tmp_path), ("dqn.train", tmp_path / "dqn.train")):
