@@ -366,6 +366,7 @@ for at, reduce in enumerate(["ema", "sum", "min", "percentiles", None]):
 worker.log_value("window", [1.0, 2.0], window=2)
 root.aggregate([worker.reduce()])
 root.set_state(root.get_state())
+logs.init("plain")
 logs.add_metrics({"a": jm.Ratio("r", "d"), "b": logs.Episodic("r", "d"), "r": jm.Window(3)})
 logs.put(r=2.0, d=True)
 print(root.reduce()["window"], logs.trace_and_log(1)["b"])
