@@ -12,15 +12,16 @@ from jaxmetrics.core.exact import Array
 from jaxmetrics.host.results import to_results
 from jaxmetrics.reporting.rates import RateMeter
 from jaxmetrics.reporting.request import OWN_STEP, Request
-from jaxmetrics.reporting.seeds import Identity
+from jaxmetrics.reporting.seeds import Collisions, Identity
 from jaxmetrics.results.kinds import Flat, in_order, value_of, with_kind
-from jaxmetrics.results.record import Record, fields_of, run_id
+from jaxmetrics.results.record import Record, fields_of
 
 
 class RecordMaker:
     """Adds what a state does not know: its prefix, run, config, time and rates."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], collisions: Collisions) -> None:
+        self.collisions = collisions
         self._config = config
         self._rates = RateMeter()
 
@@ -36,13 +37,18 @@ class RecordMaker:
         ready, steps = now(), {name: np.broadcast_to(x, shape) for name, x in steps.items()}
         is_seed = [name == "seed" for name in request.axes if name != "device"]
         records = []
+        told_apart: dict[int, Identity] = {}
         for index in np.ndindex(shape):
             number, is_newest = 0, True
             for at, size, seed in zip(index, shape, is_seed, strict=True):
                 number = number * size + at if seed else number
                 is_newest &= seed or at == size - 1
             results, own = results_at(readings, index), {n: x[index] for n, x in steps.items()}
-            records.append(self.record(results, own, runs[number], request, ready, is_newest))
+            if runs[number].is_numbered and number not in told_apart:
+                step = step_of(results, request, own)
+                told_apart[number] = self.collisions.in_call(request.curves, runs[number], step)
+            run = told_apart.get(number, runs[number])
+            records.append(self.record(results, own, run, request, ready, is_newest))
         return records
 
     def record(
@@ -55,16 +61,16 @@ class RecordMaker:
         is_newest: bool = True,
     ) -> Record:
         """The record of results that were there at the time `ready`, as `now` gives it."""
-        rates = self._rates.measure(results, run_id(*run), request, ready[0], is_newest)
+        rates = self._rates.measure(results, run.id, request, ready[0], is_newest)
         others = {name: int(x) for name, x in steps.items() if name != OWN_STEP}
         flat = results | _with_chosen_kinds(results, request) | rates | others
         return Record(
             step_of(results, request, steps),
             **fields_of(in_order(_prefixed(request.prefix, flat))),
-            run=run[0],
+            run=run.run,
             time=ready[1],
             config=self._config,
-            run_config=run[1],
+            run_config=run.config,
         )
 
 

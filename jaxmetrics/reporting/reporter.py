@@ -61,7 +61,7 @@ class Reporter:
         if on_error not in ("raise", "warn"):
             raise ValueError(f"Got on_error={on_error!r}. Pass 'raise' or 'warn'.")
         flat, failures = configs.job_config(config), Failures(only_warn=on_error == "warn")
-        self._maker = records.RecordMaker(flat)
+        self._maker = records.RecordMaker(flat, seeds.Collisions(failures))
         self._finisher = Finisher(callbacks, flat, failures)
         self._taps_collected: set[bool] = set()  # whether calls of `stream_taps` met a `collect`
         at_close = functools.partial(_last_records, self._finisher, self._taps_collected)

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -74,12 +75,54 @@ with jm.Reporter(writers, callbacks=[seen.append]) as reporter:
     reporter.flush()
     jax.pmap(live, "d")(parts)
     reporter.flush()
-    with warnings.catch_warnings(record=True) as warned:
-        reporter.report(small, 2, prefix="local")
+    reporter.report(small, 2, prefix="local")
+
+
+def written_or_refused(devices, how):
+    """The results that this process writes for values on a mesh, or else its error."""
+    memory, mesh = jm.writers.Memory(), jax.sharding.Mesh(devices, ("d",))
+
+    def stream(x, **options):
+        reporter.stream(jm.Metrics().log("x", x), 1, **options)
+        return x
+
+    def by_device(x):
+        return stream(x, axis_name="d")
+
+    program = {
+        "jit": stream,
+        "shard_map": jax.shard_map(by_device, mesh=mesh, in_specs=P("d"), out_specs=P("d")),
+        "report": lambda x: jm.Metrics().log("x", x),
+    }[how]
+    is_mine = any(device.process_index == rank for device in devices)
+    sharding = NamedSharding(mesh, P("d"))
+    try:
+        with warnings.catch_warnings(action="ignore"), jm.Reporter([memory]) as reporter:
+            if is_mine:
+                x = jax.make_array_from_callback((4,), sharding, np.arange(4.0).__getitem__)
+                result = jax.block_until_ready(jax.jit(program)(x))
+            if how == "report":
+                reporter.report(result, 1)
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+    return [record.results["x"] for record in memory.records]
+
+
+meshes = {}
+if job:
+    everyone = jax.devices()
+    for order in ([0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1], [2, 3], [2, 0]):
+        for how in ["jit", "shard_map"] + ["report"] * (len(order) == 4):
+            meshes[f"{how} {order}"] = written_or_refused([everyone[n] for n in order], how)
+    try:
+        with jm.Reporter([]) as reporter:
+            reporter.report(jm.Metrics().log("x", float(rank)), 1)
+    except ValueError as error:
+        meshes["differs"] = str(error)
 
 outcome = {
     "callbacks": len(seen),
-    "warned": [str(each.message) for each in warned],
+    "meshes": meshes,
     "returns": [restored["episode"]["return"], jm.summarize(whole)["episode"]["return"]],
 }
 Path(folder, f"outcome_{rank}.json").write_text(json.dumps(outcome))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -37,8 +38,26 @@ def test_two_processes_report_what_one_does(tmp_path):
 
     (mean_return,) = expected["jit/episode/return"][1]
     assert actual["pmap/episode/return"][1] == actual["stream/episode/return"][1] == mean_return
+    meshes = []
     for rank, callbacks in enumerate([5, 4]):
         outcome = json.loads((two / f"outcome_{rank}.json").read_text())
         assert outcome["returns"] == pytest.approx([mean_return] * 2)
         assert outcome["callbacks"] == callbacks
-        assert "only the data of process 0" in outcome["warned"][0]
+        meshes.append(outcome["meshes"])
+        assert "after split(1)" in meshes[-1].pop("differs")
+    for case, first in meshes[0].items():
+        second = meshes[1][case]
+        if case.count(",") == 3:
+            assert first + second == [1.5], case
+        else:  # process 1 cannot tell these from a mesh of its own
+            assert first == [], case
+            assert "starts with a device of process 0" in second, case
+
+
+def test_only_process_0_writes_without_jax_distributed(monkeypatch):
+    jax.devices()  # on a TPU slice, this finds the other processes
+    for index in (0, 1):
+        monkeypatch.setattr(jax, "process_index", lambda index=index: index)
+        with jm.Reporter([memory := jm.writers.Memory()]) as reporter:
+            reporter.write({"x": 1}, 1)
+        assert len(memory.records) == (index == 0)

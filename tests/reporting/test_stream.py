@@ -142,6 +142,7 @@ def test_records_keep_their_order_in_an_unrolled_or_differentiated_scan(when):
         jax.jit(loss, static_argnums=1)(1.0, 4).block_until_ready()
         jax.jit(jax.value_and_grad(loss), static_argnums=1)(1.0, 1)
     assert [record.step for record in memory.records] == 2 * list(range(1, 9))
+    assert [record.run_config for record in memory.records] == 8 * [{}] + 8 * [{"repeat": 1}]
 
 
 def test_lanes_cannot_share_a_run():

@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -87,11 +88,10 @@ def test_report_numbers_the_seeds_of_random_sweeps_as_stream_does(reporter, writ
     @jax.jit
     @jax.vmap
     @jax.vmap
-    def stream(state, lr, depth):
-        return reporter.stream(state, 0, config={"lr": lr, "depth": depth})
+    def stream(state, lr, depth, step):
+        return reporter.stream(state, step, config={"lr": lr, "depth": depth})
 
-    warnings.filterwarnings("ignore", ".*step 0 again")
-    for _ in range(5):
+    for turn in range(5):
         lr, depth = random.choice(RATES, (3, 4)), random.integers(2, size=(3, 1))
         every_depth = depth.repeat(4, 1)
         pairs = list(zip(lr.ravel().tolist(), every_depth.ravel().tolist(), strict=True))
@@ -100,9 +100,9 @@ def test_report_numbers_the_seeds_of_random_sweeps_as_stream_does(reporter, writ
             for n, pair in enumerate(pairs)
         ]
         config = {"lr": jnp.asarray(lr), "depth": depth}
-        reporter.report(state, 0, axes=("seed", "seed"), config=config)
+        reporter.report(state, 2 * turn, axes=("seed", "seed"), config=config)
         assert runs(written()[-12:]) == expected
-        stream(state, lr, every_depth)
+        stream(state, lr, every_depth, np.full((3, 4), 2 * turn + 1))
         assert runs(written()[-12:]) == expected
 
 
@@ -129,7 +129,7 @@ def test_a_seed_axis_takes_a_name(reporter, written):
 
 
 @pytest.mark.slow
-def test_lax_map_needs_a_config_to_tell_its_batches_apart(reporter, written):
+def test_batches_of_lax_map_are_told_apart(reporter, written):
     def train(seed, named):
         return reporter.stream(logged(seed), 1, config={"seed": seed} if named else None)
 
@@ -137,8 +137,22 @@ def test_lax_map_needs_a_config_to_tell_its_batches_apart(reporter, written):
         jax.lax.map(lambda seed: train(seed, True), jnp.arange(5), batch_size=2)
         assert sorted(runs(written()), key=str) == [(None, {"seed": n}, n) for n in range(5)]
     with pytest.warns(UserWarning, match=r"lax\.map.*config="):
-        jax.lax.map(lambda seed: train(seed, False), jnp.arange(3), batch_size=2)
-        reporter.flush()
+        jax.lax.map(lambda seed: train(seed, False), jnp.arange(4), batch_size=2)
+        found = runs(written()[5:])
+    assert found == [(0, {}, 0), (1, {}, 1), (0, {"repeat": 1}, 2), (1, {"repeat": 1}, 3)]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_two_batches_of_seeds_with_one_config_are_four_runs(tmp_path, streams):
+    reporter, options = jm.Reporter([jm.writers.Jsonl(tmp_path)]), {"config": {"lr": 0.1}}
+    stream = jax.jit(jax.vmap(lambda x, step: reporter.stream(x, step, **options), (0, None)))
+    with pytest.warns(UserWarning, match="step 1 again.*'repeat'"), reporter:
+        for batch, step in itertools.product(([1.0, 2.0], [3.0, 4.0]), (1, 2)):
+            state = jax.vmap(logged)(jnp.array(batch))
+            stream(state, step) if streams else reporter.report(state, step, axes="seed", **options)
+            reporter.flush()
+    curves = sorted(jm.read_run(folder)["x"][1].tolist() for folder in tmp_path.iterdir())
+    assert curves == [[x, x] for x in (1, 2, 3, 4)]
 
 
 @pytest.mark.slow

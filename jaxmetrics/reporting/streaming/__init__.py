@@ -3,5 +3,5 @@
 A program that trains in one `jit` never returns to Python between reports, so it has to call the
 host. Under `vmap`, JAX would make that call for every mapped element at every step, due or not.
 `host_call.py` makes it one call, and only when a report is due. `stream.py` decides what is sent
-and makes the records, and `checks.py` notices when two runs would end up in one log.
+and makes the records.
 """

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.core.exact import Array, select
-from jaxmetrics.engine.metrics import Metrics, entries_of, merged_over, read
+from jaxmetrics.engine.metrics import Metrics, merged_over, read
 from jaxmetrics.engine.values import as_flags, as_numbers
 from jaxmetrics.host import processes
 from jaxmetrics.reporting import configs, records
@@ -19,9 +19,7 @@ from jaxmetrics.reporting.delivery.pipeline import Pipeline
 from jaxmetrics.reporting.finishing import Finisher
 from jaxmetrics.reporting.request import Request, checked_integers, checked_run
 from jaxmetrics.reporting.seeds import Identity, identities, repeats
-from jaxmetrics.reporting.streaming.checks import StreamChecks
 from jaxmetrics.reporting.streaming.host_call import Message, sender
-from jaxmetrics.results.record import SEED
 
 
 class Streams:
@@ -29,7 +27,8 @@ class Streams:
 
     def __init__(self, pipeline: Pipeline, maker: records.RecordMaker, finisher: Finisher) -> None:
         self._pipeline, self._maker, self._finisher = pipeline, maker, finisher
-        self._checks = StreamChecks(pipeline.failures)
+        self._collisions = maker.collisions
+        self._has_refused = False
 
     def stream(
         self,
@@ -67,7 +66,7 @@ class Streams:
         arrive = functools.partial(
             self._arrive,
             request,
-            (request.prefix, *entries_of(metrics)),
+            processes.spans_several((metrics, when, sent_steps, traced)),
             {name: x for name, x in steps.items() if name not in sent_steps},
             None if is_traced else run,
             {name: None if name in traced else x for name, x in own.items()},
@@ -90,7 +89,7 @@ class Streams:
     def _arrive(
         self,
         request: Request,
-        curves: Hashable,
+        spans_processes: bool,
         steps: dict[str, Array],
         run: Any,
         config: dict[str, Any],
@@ -99,19 +98,35 @@ class Streams:
     ) -> None:
         self._pipeline.check_usable()
         sent, ready = jax.tree.map(np.array, sent), records.now()
-        numbered = is_mapped and sent.run is None
         made = []
-        for index, identity in self._due(sent, run, config, numbered).items():
+        for index, identity in self._due(sent, run, config, is_mapped and sent.run is None).items():
             results = records.results_at(sent.readings, index)
             own = steps | {name: x[index] for name, x in sent.steps.items()}
+            step = records.step_of(results, request, own)
             if sent.device is not None:
-                at = records.step_of(results, request, own)
-                identity = self._checks.on_device(curves, identity, at, int(sent.device[index]))
+                device = int(sent.device[index])
+                identity = self._collisions.on_device(request.curves, identity, step, device)
+            identity = self._collisions.in_call(request.curves, identity, step)
             made.append(self._maker.record(results, own, identity, request, ready))
-            self._checks.check_order(curves, made[-1], numbered and SEED not in config)
+        # One computation calls the host once, in the process of its first device.
+        to_writers = spans_processes or sent.device is not None or processes.is_first()
+        if not to_writers:
+            self._refuse_to_guess()
         size = sizes.of_readings(sent.readings, len(made))
-        to_writers = sent.device is not None or processes.is_first()
         self._pipeline.deliver(lambda: self._finisher.finished(made, request), size, to_writers)
+
+    def _refuse_to_guess(self) -> None:
+        """Process 0 may have the same record, another part of the data, or nothing at all."""
+        if not self._has_refused:
+            self._has_refused = True
+            message = (
+                f"stream reached process {jax.process_index()}, from a computation that may not "
+                "include process 0, so the record is not written. Use a mesh of all processes that "
+                "starts with a device of process 0. If every process computes the same on its own, "
+                "pass when=jax.process_index() == 0."
+            )
+            self._pipeline.failures.keep(RuntimeError(message))
+            self._pipeline.failures.warn(message)
 
     def _due(
         self, sent: Message, run: Any, config: dict[str, Any], numbered: bool
@@ -125,7 +140,7 @@ class Streams:
         # Elements may share a bare run= as long as only one of them is due.
         rivals = range(count) if config else due
         for index in (rivals[n] for n in repeats([runs[rival] for rival in rivals])):
-            runs[index] = self._checks.set_apart(runs[index], "lane", index)
+            runs[index] = self._collisions.set_apart(runs[index], "lane", index)
         return {index: runs[index] for index in due}
 
 
