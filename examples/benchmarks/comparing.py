@@ -3,6 +3,7 @@
 rliable 1.2 does not import beside pandas 3, so this needs `pandas<3`.
 """
 
+import functools
 import statistics
 
 import numpy as np
@@ -27,8 +28,8 @@ def main() -> None:
     runs = pd.DataFrame({"run": names, "step": step + 1, **config, "return": curves.ravel()})
     scores = dict(enumerate(curves[..., -STEPS // 10 :].mean(axis=-1)))
 
-    def ours() -> np.ndarray:
-        table = jm.compare(runs, "return", by="algorithm", task="task")
+    def ours(interval: bootstrap.Interval) -> np.ndarray:
+        table = jm.compare(runs, "return", by="algorithm", task="task", interval=interval)
         return table[["iqm", "low", "high"]].to_numpy()
 
     def theirs() -> np.ndarray:
@@ -39,7 +40,9 @@ def main() -> None:
 
     answers = []
     slow = seconds(lambda: answers.append(theirs()))  # once, since it takes so long
-    np.testing.assert_allclose(ours(), answers[0], rtol=0.01)
-    fast = statistics.median(seconds(ours) for _ in range(5))
-    row = [duration([fast]), duration([slow]), f"{slow / fast:.1f}"]
-    show("Comparing", ["compare", "rliable", "rliable / ours"], [row])
+    np.testing.assert_allclose(ours("percentile"), answers[0], rtol=0.01)
+    rows = []
+    for interval in bootstrap.INTERVALS:
+        fast = statistics.median(seconds(functools.partial(ours, interval)) for _ in range(5))
+        rows.append([interval, duration([fast]), duration([slow]), f"{slow / fast:.1f}"])
+    show("Comparing", ["Interval", "compare", "rliable", "rliable / ours"], rows)

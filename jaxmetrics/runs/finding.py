@@ -13,7 +13,7 @@ from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.formats import csv, events, jsonl
 from jaxmetrics.runs.formats.csv_reader import DOWNLOAD, CsvReader, DownloadsReader
 from jaxmetrics.runs.formats.events_reader import EventsReader
-from jaxmetrics.runs.formats.jsonl_reader import MMENGINE_LOG, JsonlReader, TrainerStateReader
+from jaxmetrics.runs.formats.jsonl_reader import JsonlReader, TrainerStateReader
 from jaxmetrics.runs.logs import FORMATS, Log, Reader
 from jaxmetrics.runs.storage import Entry, Location
 
@@ -22,9 +22,10 @@ _Answer = TypeVar("_Answer")
 TRAINER_STATE = "trainer_state.json"  # Hugging Face's log
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _PROGRESS, _PROGRESS_STEPS = "progress.txt", ("TotalEnvInteracts", "Epoch")  # Spinning Up's
+_MMENGINE_LOG = "scalars.json"
 _MAIN_LOGS = (jsonl.FILE_NAME, csv.FILE_NAME)
 _OUR_FILES = (*_MAIN_LOGS, "metrics.superseded.")
-_NAMED_LOGS = (TRAINER_STATE, _PROGRESS, MMENGINE_LOG)
+_NAMED_LOGS = (TRAINER_STATE, _PROGRESS, _MMENGINE_LOG)
 _SUFFIXES = (".jsonl", ".csv")
 
 
@@ -185,7 +186,7 @@ def _other_logs(name: str, listing: list[Entry]) -> list[Source]:
     for entry in listing:
         if entry.file.name == TRAINER_STATE:
             named.append((join(name, "trainer_state") if tables else name, [entry]))
-        elif entry.file.name in (_PROGRESS, MMENGINE_LOG) and not tables:
+        elif entry.file.name in (_PROGRESS, _MMENGINE_LOG) and not tables:
             named.append((name.removesuffix("/vis_data"), [entry]))
     return [
         Source(run, [entry.file for entry in entries], entries, may_be_no_log=True, is_alone=True)

@@ -24,6 +24,7 @@ FORMATS = (
     "event files and CSV downloads, trainer_state.json, progress.txt and mmengine's scalars.json."
 )
 EARLIEST_DATE = 1e9  # in Unix seconds. Other tools' `time` may count from the start of the run.
+_EARLIEST_MILLISECOND = 1000 * EARLIEST_DATE
 _RECORDS_TO_KNOW_A_CLOCK = 10
 
 Curve = tuple[np.ndarray, np.ndarray]  # steps, and the value at each
@@ -122,7 +123,7 @@ class Records:
             if not records.size:
                 continue
             if key == "time" and clock is not None and clock.shows_in(values, has_data_time):
-                times[records] = values
+                times[records] = np.where(values > _EARLIEST_MILLISECOND, values / 1000, values)
                 continue
             is_nan = np.isnan(values)
             if np.array_equal(records, own) and not is_nan.any():

@@ -39,6 +39,7 @@ def read(path):
         "step\tloss, mean\t\n1\t0.5\t\n2000\t-1.25e-07\t\n",
         'Step,"loss, mean"\n1,0.5\n2000,-1.25e-07',
         '\ufeffLoss by step, 5" run,\n,\nstep,"loss, mean"\n1,0.5\n2000,-1.25e-07\n',
+        "step;loss, mean\n1;0,5\n2000;-1.25e-07\n",
         "sep=;\nstep;loss, mean\n1;0,5\n2000;-1,25e-07\n",
         '"a\nnote",step,"loss, mean"\nx,1,0.5\ny,2000,-1.25e-07\n',
         "step;time;origin_step;version;loss, mean\n1;5,5;;1;0,5\n2000;6;;1;-1,25E-07\n",
@@ -51,7 +52,7 @@ def test_csv_reads_as_the_clean_one(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("step;loss\n1;0,5\n2;1.500\n", "both '0,5' and '1.500'"),
+        ("step;loss\n1;0,5\n2;1.500\n", "both '1.500' and '0,5'"),
         ("step;loss\n1;0.5\n2;1,500\n", "both '1,500' and '0.5'"),
         ("step;loss\n500;1\n1.000;2\n", "Row 3 .* '1.000' under 'step'"),
         ("step;loss\n500;1\n1,000;2\n", "Row 3 .* '1.000' under 'step'"),
@@ -162,7 +163,7 @@ def test_time_is_the_clock_only_if_it_rises(tmp_path, name, seconds, is_clock):
     assert np.isfinite(row.steps_per_second) == is_clock
 
 
-def test_tensorboards_downloads():
+def test_tensorboards_downloads(tmp_path):
     frame = jm.read_runs(SAMPLES / "tensorboard")
     assert frame.iloc[-1].to_dict() == {
         "run": "ppo_seed2",
@@ -174,6 +175,9 @@ def test_tensorboards_downloads():
     }
     assert jm.compare(frame, "charts_return", by="run").iqm.to_dict() == {"ppo": 60}
     assert jm.read_status(SAMPLES / "tensorboard").steps_per_second.tolist() == [250, 250]
+    text = "Wall time,Step,Value,note\n1767268800250,1,2,x\n"
+    frame = jm.read_runs(save(tmp_path / "run-.-tag-a.CSV", text))
+    assert frame.iloc[0, 1:].to_dict() == {"step": 1, "time": 1767268800.25, "a": 2}
     assert list(read(SAMPLES / "tensorboard/run-ppo_seed1-tag-charts_return.csv")) == [
         "charts_return"
     ]

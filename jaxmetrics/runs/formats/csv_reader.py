@@ -45,6 +45,7 @@ _NO_DATA = ("", "na", "n/a", "none", "null")
 # Whole cells of a file with semicolons.
 _WITH_COMMA = re.compile(r'(?<![^;\r\n" ])([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)(?![^;\r\n" ])')
 _WITH_POINT = re.compile(r'(?<![^;\r\n"]) *[-+]?\d*\.\d+(?:[eE][-+]?\d+)? *(?![^;\r\n"])')
+_MAY_BE_THOUSANDS = re.compile(r'(?<![^;\r\n" +-])[1-9]\d{0,2}[.,]\d{3}(?![^;\r\n" ])')
 _NO_WORDS = re.compile(r"[\W\deE]*\d[\W\deE]*")
 _ROUNDED_STEP = re.compile(r"\d\.\d{3,5}E\+1[1-9]")  # as a spreadsheet shows a long number
 _THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
@@ -131,7 +132,7 @@ class CsvReader:
         step = "step" if is_ours else _step_column(names, self._steps)
         if step is None:
             raise ValueError(f"{no_step_column(self._path, self._steps, names)} {_HOW_TO_SAVE}")
-        if {name.lower() for name in names if name} == _DOWNLOAD_COLUMNS:
+        if _DOWNLOAD_COLUMNS.issubset(map(str.lower, names)):
             download = DOWNLOAD.fullmatch(self._name)
             renamed = {"wall time": "time", "value": download["tag"] if download else "Value"}
             names = [renamed.get(name.lower(), name) for name in names]
@@ -267,9 +268,10 @@ def _lacks_cells(row: bytes, header: _Header) -> bool:
 def _with_decimal_points(text: str, path: str) -> str:
     """The rows of a file with semicolons, in which a comma in a number is its decimal mark."""
     comma, point = _WITH_COMMA.search(text), _WITH_POINT.search(text)
-    if comma and point:
+    if comma and point and (unclear := _MAY_BE_THOUSANDS.search(text)):
+        other = point if "," in unclear[0] else comma
         raise ValueError(
-            f"{path} has both {comma[0]!r} and {point[0].strip()!r}, so one of the two marks may "
+            f"{path} has both {unclear[0]!r} and {other[0].strip()!r}, so one of the marks may "
             "separate thousands. Save it with one decimal mark, and no separators in numbers."
         )
     return _WITH_COMMA.sub(r"\1.\2", text)

@@ -33,8 +33,6 @@ from jaxmetrics.runs.logs import (
 )
 from jaxmetrics.runs.storage import Location
 
-MMENGINE_LOG = "scalars.json"
-
 _LINES_AT_ONCE = 256  # their objects stay in the cache, and an array's own cost is shared
 _TEXTS_LOOKED_AT = 100  # of each key, to tell whether they were meant as numbers
 _NUMBERS = {int, float, bool}
@@ -154,9 +152,8 @@ class _ForeignRecords:
     def __init__(self, path: Location, step_names: Sequence[str], unit: str) -> None:
         self.clock = Clock()
         self._path, self._step_names, self._unit = without_secrets(str(path)), step_names, unit
-        self._is_mmengines = path.name == MMENGINE_LOG
         self._step_name: str | None = None
-        self._furthest = 0
+        self._training_step: int | None = None
         self._records = Records()
         self._stepless: dict[int, list[str]] = {}  # the keys of each such object
         self._texts: dict[str, list[str]] = collections.defaultdict(list)
@@ -175,13 +172,15 @@ class _ForeignRecords:
         for number, result in flat.items():
             if self._step_name is None or result.get(self._step_name) is None:
                 self._stepless[number] = list(result)
-            else:
-                steps.append(self._checked(result.pop(self._step_name), number))
-                results.append(result)
-        if steps and self._is_mmengines:
-            # A validation's step is its epoch. It belongs after the training step before it.
-            steps = np.maximum.accumulate([self._furthest, *steps])[1:].tolist()
-            self._furthest = steps[-1]
+                continue
+            step = self._checked(result.pop(self._step_name), number)
+            # mmengine gives a validation its epoch as the step. It follows the last training step.
+            if "data_time" in result and "loss" in result:
+                self._training_step = step
+            elif self._training_step is not None:
+                step = max(step, self._training_step)
+            steps.append(step)
+            results.append(result)
         self._records.add(steps, self._columns(results))
 
     def take(self) -> Log:
