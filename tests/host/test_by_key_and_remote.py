@@ -40,8 +40,7 @@ def test_adding_a_key_between_restarts_keeps_the_others(tmp_path, way):
         }
         with ocp.CheckpointManager(tmp_path) as manager:
             restored = manager.restore(0, args=arguments[way])
-    with pytest.warns(UserWarning, match=r"Dropped the keys \['old'\]"):
-        results = jm.summarize(jm.from_checkpoint(restored["metrics"], like))
+    results = jm.summarize(jm.from_checkpoint(restored["metrics"], like, drop=["old"]))
     np.testing.assert_equal(results, {"games": 0, "new": np.nan, "steps": 2**31 - 1})
 
 

@@ -57,10 +57,22 @@ def test_keys_are_matched_by_name(path):
         path, jm.Metrics().log("b", 1.0).log("größe@max", 2.0).log("gone", 3.0).log("b", np.nan)
     )
     like = jm.Metrics().log("a", 9.0).log("größe@max", 9.0).log("b", 9.0).log("n", 9, jm.Counter())
-    with pytest.warns(UserWarning, match=r"Dropped the keys \['gone'\]"):
-        results = jm.summarize(jm.load(path, jax.eval_shape(lambda: like)))
+    results = jm.summarize(jm.load(path, jax.eval_shape(lambda: like), drop="g*"))
     expected = {"a": np.nan, "b": 1, "größe@max": 2, "n": 0, "_nonfinite": {"b": 1}}
     np.testing.assert_equal(results, expected)
+
+
+def test_a_saved_key_never_starts_afresh_unasked(path):
+    def step(metrics, count=10):
+        return metrics.log("train/steps", count, jm.Counter())
+
+    jm.save(path, step(jm.Metrics(), 1000))
+    for drop in ((), "steps"):
+        with pytest.raises(ValueError, match=r"'train/steps' \(Counter\(\)\).*eval_shape.*drop="):
+            jm.load(path, jm.Metrics(), drop=drop)
+    resumed = jm.load(path, jax.eval_shape(step, jm.Metrics()))
+    assert jm.summarize(step(resumed)) == {"train": {"steps": 1010}}
+    assert jm.summarize(jm.load(path, jm.Metrics(), drop="train")) == {}
 
 
 def test_leading_axes_are_kept_and_never_guessed(path):
