@@ -9,9 +9,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.stats.tasks import inputs
-from jaxmetrics.stats.tasks.ranking import chance_in_top, rank_of, top_class
-
-_FEW_CLASSES = 16  # with more, `rank_of` vectorizes and is faster than `top_class`
+from jaxmetrics.stats.tasks.ranking import FEW_CLASSES, chance_at_top, rank_of, top_class
 
 
 @final
@@ -37,10 +35,9 @@ class Accuracy(inputs.TaskMetric):
             class 1.
         ignore: A label or several, such as -100 for padding. Examples with these labels are left
             out as if masked, and are not counted as non-finite.
-        ties: With `"first"`, the lower class wins among equal scores, as in `argmax`. With
-            `"share"`, an example scores its chance of being in the top k if ties fell at random.
-            Use that for retrieval where the right candidate is always listed first, since a model
-            that gives all candidates one score would otherwise look perfect.
+        ties: What equal scores count for. With `"share"`, the default, an example scores its chance
+            of being in the top k if ties fell at random. So a model that gives every class the same
+            score does no better than guessing. With `"first"`, the lowest class wins.
 
     Example:
         >>> metrics = jm.Metrics({"top2": jm.Accuracy("logits", "labels", top_k=2)})
@@ -54,7 +51,10 @@ class Accuracy(inputs.TaskMetric):
     top_k: int = dataclasses.field(default=1, kw_only=True)
     threshold: float | None = dataclasses.field(default=None, kw_only=True)
     ignore: int | Sequence[int] = dataclasses.field(default=(), kw_only=True)
-    ties: Literal["first", "share"] = dataclasses.field(default="first", kw_only=True)
+    # Stored states say `ties='share'` only if it was spelt out, so the default is a value apart.
+    ties: Literal["first", "share"] | None = dataclasses.field(
+        default=None, kw_only=True, metadata={"unstored": ("first",)}
+    )
 
     flat = False
     on_host = True
@@ -65,13 +65,14 @@ class Accuracy(inputs.TaskMetric):
             top_k=inputs.checked_count(self, "top_k", self.top_k),
             threshold=inputs.checked_threshold(self, self.threshold),
             ignore=inputs.checked_ignore(self, self.ignore),
-            ties=inputs.checked_choice(self, "ties", self.ties, ("first", "share")),
         )
-        if self.ties == "share" and self.threshold is not None:
-            raise ValueError(
-                "Accuracy got ties='share' and a threshold, but only scores with an axis of "
-                "classes can tie. Leave out one of the two."
+        if self.ties is not None:
+            vars(self).update(
+                ties=inputs.checked_choice(self, "ties", self.ties, ("first", "share"))
             )
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        super().__setstate__({"ties": "first"} | settings)  # the oldest pickles have no `ties`
 
     def prepare(self, predictions: Array, labels: Array) -> Any:
         return inputs.without_ignored(self._is_right(predictions, labels), labels, self.ignore)
@@ -79,10 +80,9 @@ class Accuracy(inputs.TaskMetric):
     def _is_right(self, predictions: Array, labels: Array) -> Array:
         if inputs.has_class_axis(predictions, labels):
             return self._is_in_top(predictions, labels)
-        if self.top_k > 1 or self.ties == "share":
-            option = f"top_k={self.top_k}" if self.top_k > 1 else "ties='share'"
+        if self.top_k > 1:
             raise ValueError(
-                f"{option} needs scores with a last axis of classes, but its predictions "
+                f"top_k={self.top_k} needs scores with a last axis of classes, but its predictions "
                 f"are shaped like the labels, {labels.shape}. Pass the logits, and integer labels."
             )
         classes = inputs.ANY_CLASS if self.threshold is None else 2
@@ -100,14 +100,15 @@ class Accuracy(inputs.TaskMetric):
                 f"{scores.shape[-1]} classes. Lower top_k, or put the classes on the last axis."
             )
         labels, is_known = inputs.class_index(labels, scores.shape[-1])
-        if self.ties == "share":
-            chance, is_usable = chance_in_top(scores, labels, self.top_k)
-            return inputs.nan_unless(is_known & is_usable, chance)
-        if self.top_k == 1 and scores.shape[-1] <= _FEW_CLASSES:
+        if self.top_k > 1 or scores.shape[-1] > FEW_CLASSES:
+            rank = rank_of(scores, labels, lower_class_wins=self.ties == "first")
+            credit, is_usable = rank.chance_in_top(self.top_k), rank.is_usable
+        elif self.ties == "first":
             predicted, is_usable = top_class(scores)
-            return inputs.nan_unless(is_known & is_usable, predicted == labels)
-        ahead, is_usable = rank_of(scores, labels)
-        return inputs.nan_unless(is_known & is_usable, ahead < self.top_k)
+            credit = predicted == labels
+        else:
+            credit, is_usable = chance_at_top(scores, labels)
+        return inputs.nan_unless(is_known & is_usable, credit)
 
     def init(self) -> Quotient:
         return Mean().init()

@@ -78,9 +78,11 @@ class Classification(TableMetric):
         ignore: A label or several, such as 255 or the name of a void class. Examples with these
             labels are left out as if masked. An ignored class is left out of the averages and is
             NaN in `by_class`, but to predict it for another example is still a miss.
-        average: `"macro"` is the plain mean over the classes that occur as a label or a prediction.
-            `"weighted"` weighs each class by its examples, `"micro"` pools the classes' counts, and
-            `"binary"` is the score of class 1 of two. Checkpoints do not depend on it.
+        average: `"binary"` is the score of class 1 of two. It is the default for a yes-or-no task:
+            one with a `threshold` and one label, or with two unnamed classes. Otherwise the default
+            is `"macro"`, the plain mean over the classes that occur as a label or a prediction.
+            `"weighted"` weighs each class by its examples, and `"micro"` pools the classes' counts.
+            Checkpoints do not depend on it.
         multilabel: If true, an example may have any number of classes. Labels and predictions are
             then 0 or 1, with a last axis of classes, and masks and weights lack that axis. A macro
             average covers all classes, `accuracy` needs every class right, and there is no
@@ -105,8 +107,8 @@ class Classification(TableMetric):
     _: dataclasses.KW_ONLY
     threshold: float | None = None
     ignore: int | str | Sequence[int | str] = ()
-    average: Literal["macro", "micro", "weighted", "binary"] = dataclasses.field(
-        default="macro", metadata=COMPUTE_ONLY
+    average: Literal["macro", "micro", "weighted", "binary"] | None = dataclasses.field(
+        default=None, metadata=COMPUTE_ONLY
     )
     multilabel: bool = False
     confusion: bool = True
@@ -125,12 +127,19 @@ class Classification(TableMetric):
             classes=classes,
             threshold=inputs.checked_threshold(self, self.threshold),
             ignore=inputs.checked_ignore(self, self.ignore, names),
-            average=inputs.checked_choice(self, "average", self.average, AVERAGES),
             multilabel=multilabel,
             confusion=inputs.checked_flag(self, "confusion", self.confusion) and not multilabel,
         )
-        if problem := self._conflict():
+        average = self._default_average() if self.average is None else self.average
+        vars(self).update(average=inputs.checked_choice(self, "average", average, AVERAGES))
+        problem = self._conflict()
+        if problem:
             raise ValueError(f"Classification got {problem}")
+
+    def _default_average(self) -> str:
+        # With rare positives, always saying no would have a macro F1 of almost 0.5.
+        is_yes_or_no = (self.classes == 2 or self.threshold is not None) and not self.multilabel
+        return "binary" if is_yes_or_no and 1 not in self._ignored_classes else "macro"
 
     def _conflict(self) -> str | None:
         """What is wrong with this combination of settings, and the remedy."""
@@ -241,7 +250,7 @@ class Classification(TableMetric):
             sums = ClassSums(*(jnp.asarray(each.rounded()) for each in state.classes))
             accuracy = state.accuracy.value()
         sums = sums.without(self._ignored_classes)
-        averages = sums.averaged(self.average, with_absent=self.multilabel)
+        averages = sums.averaged(str(self.average), with_absent=self.multilabel)
         has_no_data = jnp.isnan(accuracy)
         return results | {
             "accuracy": accuracy,

@@ -1,14 +1,15 @@
 """Orders the scores on a last axis of classes, which may be huge and sharded.
 
-A language model's logits are the largest array of its step, so they must not be sorted, gathered
-or copied. A label's rank is found by counting the classes that beat it. Each pass is one
-`lax.reduce` of several operands, because XLA computes those operands inside such a pass.
+A language model's logits are the largest array of its step, so they must not be sorted, copied or
+read twice. A label's rank is found by picking its own score, and counting the classes that beat it.
+That pass is one `lax.reduce` of several operands, because XLA computes those operands inside it.
 
 The scores are compared as integers with the same bits. A CPU vectorizes integer comparisons, and
 would first store a float32 copy of half-precision floats.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,61 +17,82 @@ from jax import lax
 
 from jaxmetrics.core.exact import Array, as_floats
 
-
-def rank_of(scores: Array, labels: Array) -> tuple[Array, Array]:
-    """How many classes come ahead of each label, and whether its row of scores is usable.
-
-    Of equal scores, the lower class comes first. A row is not usable if it has a NaN or +inf, or
-    nothing but -inf.
-    """
-
-    def is_ahead(higher: Array, equal: Array, is_earlier: Array) -> list[Array]:
-        return [higher | (equal & is_earlier)]
-
-    (ahead,), is_usable = _count_rivals(scores, labels, is_ahead)
-    return ahead, is_usable
+FEW_CLASSES = 16  # with more, `rank_of` vectorizes and is faster than looking for the best
 
 
-def chance_in_top(scores: Array, labels: Array, k: int) -> tuple[Array, Array]:
-    """Each label's chance to be among the first `k` if ties fall at random, as with `rank_of`."""
-    (higher, equal), is_usable = _count_rivals(scores, labels, lambda *tests: tests[:2])
-    return as_floats(jnp.clip(k - higher, 0, equal)) / as_floats(equal), is_usable
+class Rank(NamedTuple):
+    """Where each label's score stands in its row."""
+
+    ahead: Array  # how many classes come before it for certain
+    tied: Array  # how many share its place, with itself
+    is_usable: Array  # false if the row has a NaN or +inf, or nothing but -inf
+
+    def chance_in_top(self, k: int) -> Array:
+        """The label's chance to be among the first `k`, if the tied classes fall at random."""
+        return as_floats(jnp.clip(k - self.ahead, 0, self.tied)) / as_floats(self.tied)
 
 
-def _count_rivals(
-    scores: Array, labels: Array, tests: Callable[[Array, Array, Array], Sequence[Array]]
-) -> tuple[list[Array], Array]:
-    """How many classes of each row pass each test, and whether the row is usable.
-
-    `tests` is told which classes score higher than the label, which the same (the label too), and
-    which have a lower index.
-    """
+def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
+    """The rank of labels that are all in range. With `lower_class_wins`, there are no ties."""
     bits, infinity = _bits(scores)
-    classes = lax.broadcasted_iota(np.int32, bits.shape, bits.ndim - 1)
     labels = jnp.expand_dims(labels, -1)
-    own, highest = _over_classes((jnp.where(classes == labels, bits, 0), lax.add), (bits, lax.max))
-    own, order = _order(own)[..., None], _order(bits)
-    passed = tests(order > own, order == own, classes < labels)
-    # A negative NaN is alone in sorting below -inf.
-    *counts, lowest, best = _over_classes(
-        *((flags.astype(np.int32), lax.add) for flags in passed), (order, lax.min), (order, lax.max)
+    order = _order(bits)
+    own = _order(jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds"))
+    tests = [order > own, order == own]
+    if lower_class_wins:
+        tests = [(order > own) | ((order == own) & (_classes(scores) < labels))]
+    lowest, best, ahead, *tied = _over_classes(
+        (order, lax.min), (order, lax.max), *((test.astype(np.int32), lax.add) for test in tests)
     )
-    return counts, (highest < infinity) & (lowest >= -infinity) & (best > -infinity)
+    # A negative NaN is alone in sorting below -inf.
+    is_usable = (lowest >= -infinity) & (abs(best) < infinity)
+    return Rank(ahead, tied[0] if tied else jnp.ones_like(ahead), is_usable)
 
 
 def top_class(scores: Array) -> tuple[Array, Array]:
-    """The class that comes first, and whether its row is usable, by the rules of `rank_of`."""
+    """The class that comes first, and whether its row is usable, as in `Rank`."""
+
+    def first(a_wins: Array, b_wins: Array, a: Array, b: Array) -> Array:
+        return lax.select(a_wins | (~b_wins & (a < b)), a, b)
+
+    return _of_the_best(scores, _classes(scores), first)
+
+
+def chance_at_top(scores: Array, labels: Array) -> tuple[Array, Array]:
+    """`Rank.chance_in_top(1)` for `FEW_CLASSES`, and whether each row is usable."""
+
+    def added(a_wins: Array, b_wins: Array, a: Array, b: Array) -> Array:
+        return jnp.where(b_wins, 0, a) + jnp.where(a_wins, 0, b)
+
+    # One sum has the number of best classes in its low byte, and above it whether the label is one.
+    marks = jnp.where(_classes(scores) == jnp.expand_dims(labels, -1), np.int32(257), np.int32(1))
+    total, is_usable = _of_the_best(scores, marks, added)
+    if scores.shape[-1] > 4:
+        return as_floats(total >> 8) / as_floats(jnp.maximum(total & 255, 1)), is_usable
+    chance = jnp.zeros_like(total, float)
+    for tied in range(1, scores.shape[-1] + 1):  # a division would take longer than all the rest
+        chance = jnp.where(total == 256 + tied, 1 / tied, chance)
+    return chance, is_usable
+
+
+def _of_the_best(
+    scores: Array, marks: Array, join: Callable[[Array, Array, Array, Array], Array]
+) -> tuple[Array, Array]:
+    """Joins the marks of each row's best classes, and says whether the row is usable."""
     bits, infinity = _bits(scores)
-    classes = lax.broadcasted_iota(np.int32, bits.shape, bits.ndim - 1)
     order = _order(bits)
     order = jnp.where(order < -infinity, infinity, order)  # so that a negative NaN wins too
 
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        keeps_a = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-        return lax.max(a[0], b[0]), lax.select(keeps_a, a[1], b[1])
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a_order, a_mark), (b_order, b_mark) = a, b
+        return lax.max(a_order, b_order), join(a_order > b_order, b_order > a_order, a_mark, b_mark)
 
-    best, first = lax.reduce((order, classes), (-infinity, np.int32(0)), better, (bits.ndim - 1,))
-    return first, abs(best) < infinity
+    best, mark = lax.reduce((order, marks), (-infinity, np.int32(0)), combine, (bits.ndim - 1,))
+    return mark, abs(best) < infinity
+
+
+def _classes(scores: Array) -> Array:
+    return lax.broadcasted_iota(np.int32, scores.shape, scores.ndim - 1)
 
 
 def _bits(scores: Array) -> tuple[Array, Array]:

@@ -9,11 +9,13 @@ from tests.catalogue import Case
 
 
 def accuracy(scores, labels, weights=None, top_k=1):
-    best = np.argsort(-scores, axis=-1, kind="stable")[:, :top_k]
-    return np.average((best == labels[:, None]).any(axis=-1), weights=weights)
+    """A label that ties takes each of the tied places equally often."""
+    own = np.take_along_axis(scores, labels[:, None], axis=-1)
+    is_tied = -np.sort(-scores, axis=-1) == own
+    return np.average(is_tied[:, :top_k].sum(axis=-1) / is_tied.sum(axis=-1), weights=weights)
 
 
-def classification(predicted, labels, weights=None, classes=4):
+def classification(predicted, labels, weights=None, classes=4, average="macro"):
     functions = {
         "precision": sk.precision_score,
         "recall": sk.recall_score,
@@ -24,7 +26,7 @@ def classification(predicted, labels, weights=None, classes=4):
     return {
         "accuracy": sk.accuracy_score(labels, predicted, sample_weight=weights),
         **{
-            name: score(labels, predicted, average="macro", sample_weight=weights, zero_division=0)
+            name: score(labels, predicted, average=average, sample_weight=weights, zero_division=0)
             for name, score in functions.items()
         },
         "by_class": {

@@ -9,30 +9,46 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from jaxmetrics.stats.tasks.ranking import rank_of, top_class
+from jaxmetrics.stats.tasks.ranking import chance_at_top, rank_of, top_class
 from tests.stats.tasks.cases import accuracy
 from tests.stats.tasks.together import scored, update
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "classes"), [(np.float32, 4), (jnp.bfloat16, 5), (np.float16, 2), (np.float32, 16)]
+)
+def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(dtype, classes):
     rng = np.random.default_rng(0)
-    choices = np.array([-np.inf, -np.inf, -2, -0.0, 0.0, 0.5, 3, np.inf, np.nan, -np.nan])
-    scores, labels = rng.choice(choices, (3000, 3)), rng.integers(3, size=3000)
-    (ranks, usable), (top, also_usable) = jax.jit(lambda x, y: (rank_of(x, y), top_class(x)))(
-        scores.astype(dtype), labels
-    )
+    choices = np.array([-np.inf, -2, -0.0, 0.0, 0.5, 3] * classes + [np.inf, np.nan, -np.nan])
+    scores, labels = rng.choice(choices, (3000, classes)), rng.integers(classes, size=3000)
+    scores[0] = -np.inf
+
+    @jax.jit
+    def every_form(x, y):
+        return rank_of(x, y, True), rank_of(x, y, False), top_class(x), chance_at_top(x, y)
+
+    first, shared, top, chance = jax.device_get(every_form(scores.astype(dtype), labels))
     wanted = np.isfinite(scores.max(axis=-1))
-    order = np.argsort(-scores, axis=-1, kind="stable")
-    np.testing.assert_array_equal([usable, also_usable], [wanted, wanted])
-    np.testing.assert_array_equal(np.array(top)[wanted], order[wanted, 0])
-    np.testing.assert_array_equal(
-        np.array(ranks)[wanted], (order == labels[:, None]).argmax(axis=-1)[wanted]
-    )
+    for is_usable in (first.is_usable, shared.is_usable, top[1], chance[1]):
+        np.testing.assert_array_equal(is_usable, wanted)
+    scores, labels = scores[wanted], labels[wanted, None]
+    order, own = np.argsort(-scores, axis=-1, kind="stable"), np.take_along_axis(scores, labels, 1)
+    higher, equal = (scores > own).sum(axis=-1), (scores == own).sum(axis=-1)
+    np.testing.assert_array_equal(top[0][wanted], order[:, 0])
+    np.testing.assert_array_equal(first.ahead[wanted], (order == labels).argmax(axis=-1))
+    np.testing.assert_array_equal([shared.ahead[wanted], shared.tied[wanted]], [higher, equal])
+    np.testing.assert_allclose(chance[0][wanted], (higher == 0) / equal, 1e-6)
 
 
-def test_constant_logits_score_as_guessing_the_first_classes():
-    assert scored(jm.Accuracy("x", "y", top_k=2), np.zeros((8, 8)), np.arange(8)) == {"m": 0.25}
+@pytest.mark.parametrize(("classes", "top_k"), [(8, 1), (32, 1), (8, 2)])
+def test_equal_scores_are_no_better_than_guessing(classes, top_k):
+    metrics = {
+        "default": jm.Accuracy("x", "y", top_k=top_k),
+        "first": jm.Accuracy("x", "y", top_k=top_k, ties="first"),
+    }
+    values = {"x": np.zeros((4, classes)), "y": np.zeros(4, int)}
+    results = jm.summarize(jm.Metrics(metrics).update(values))
+    assert results == {"default": top_k / classes, "first": 1}
 
 
 def test_a_negative_label_is_counted_and_a_negative_prediction_is_wrong():
@@ -68,7 +84,8 @@ def test_a_sharded_vocabulary_is_not_sorted_gathered_or_copied(axis_type):
         result = jm.summarize(compiled(*arguments))["m"]
     assert result == pytest.approx(accuracy(logits[real].astype(float), labels[real], top_k=5))
     program, shard_bytes = compiled.as_text(), logits.nbytes // 8
-    assert not re.search(r" (sort|gather|all-to-all)\(|TopK", program)
-    exchanged = re.findall(r"\[([\d,]+)\]\S* all-(?:gather|reduce)\(", program)
+    assert not re.search(r" (sort|all-to-all)\(|TopK", program)
+    # Each label's own score is picked on its device, and only such small arrays are exchanged.
+    exchanged = re.findall(r"\[([\d,]+)\]\S* (?:gather|all-gather|all-reduce)\(", program)
     assert max(math.prod(map(int, shape.split(","))) for shape in exchanged) <= 4 * labels.size
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes / 8

@@ -73,7 +73,7 @@ def test_breast_cancer():
     )
     values = {"logits": logits, "labels": labels == 1, "p": p, "both": np.stack([1 - p, p], -1)}
     wanted = {
-        "report": cases.classification((p > 0.7).astype(int), labels, classes=2),
+        "report": cases.classification((p > 0.7).astype(int), labels, None, 2, "binary"),
         "of_logits": cases.calibration(p, labels),
         "of_both": cases.calibration(values["both"], labels),
     }

@@ -243,3 +243,19 @@ def test_another_average_under_one_key_is_refused_by_name():
     with pytest.raises(ValueError, match=r"but now got .*average='micro'"):
         jm.Metrics({"m": tags()}).declare({"m": tags(average="micro")})
     assert pickle.loads(pickle.dumps(tags(average="micro"))) != tags()
+
+
+def test_a_yes_or_no_task_is_scored_on_its_positives():
+    always_no = scored(
+        jm.Classification("x", "y", 2, threshold=0.5), np.zeros(100), np.arange(100) < 3
+    )
+    assert always_no["m"]["f1"] == 0
+    for classes, options, average in [
+        (2, {}, "binary"),
+        (("no", "yes"), {"threshold": 0}, "binary"),
+        (("cat", "dog"), {}, "macro"),
+        (2, {"multilabel": True, "threshold": 0}, "macro"),
+        (2, {"ignore": 1}, "macro"),
+        (3, {}, "macro"),
+    ]:
+        assert jm.Classification("x", "y", classes, **options).average == average

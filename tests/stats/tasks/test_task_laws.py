@@ -48,9 +48,15 @@ def test_uneven_parts_padded_with_nan_on_four_devices(axis_type):
 @pytest.mark.slow
 def test_a_saved_state_and_the_stored_sample_carry_on(tmp_path):
     jm.save(tmp_path / "now.npz", used())
+    wanted = expected(VALUES, np.ones(SIZE, bool))
     for path in (tmp_path / "now.npz", STORED):
+        if path == STORED:  # it was fed with ties="first"
+            x, y = VALUES["accuracy"]["x"], VALUES["accuracy"]["y"]
+            hits = (np.argsort(-x, kind="stable")[:, :2] == y[:, None]).any(axis=-1)[VALID].sum()
+            later = expected(VALUES, ~VALID)["accuracy"]["m"] * (~VALID).sum()
+            wanted["accuracy"]["m"] = (hits + later) / SIZE
         metrics = update(jm.load(path, like=jm.Metrics(DECLARATION)), VALUES, ~VALID)
-        assert_close(jm.summarize(metrics), expected(VALUES, np.ones(SIZE, bool)))
+        assert_close(jm.summarize(metrics), wanted)
 
 
 @pytest.mark.slow
