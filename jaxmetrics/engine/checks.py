@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmetrics.core.exact import Array, as_floats, namespace
 from jaxmetrics.core.protocol import InputMetric, Transform
-from jaxmetrics.engine.feeds import Feed, Form, each_tick, observe, with_observed
+from jaxmetrics.engine.feeds import Feed, Form, MaskedCounts, each_tick, observe, with_observed
 from jaxmetrics.engine.layout import Entry
 from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.engine.values import Leading, align, as_flags, as_numbers
@@ -30,6 +30,9 @@ def checked_feed(entry: Entry, inputs: Sequence[Feed], over_time: bool) -> Feed:
         _check_ticks(inputs, sources)
     inputs, masking = list(inputs), metric.masking
     maskings = (masking,) * len(inputs) if isinstance(masking, str) else masking
+    if "pairs" in maskings:
+        is_paired = sources[0].shape == sources[1].shape
+        maskings = ("observations" if is_paired else "sources",) * 2 + maskings[2:]
     for at in (at for at, each in enumerate(maskings) if each == "sources"):
         sources[at] = _zero_where_masked(inputs[at], sources[at], metric.shape, over_time)
         inputs[at] = dataclasses.replace(inputs[at], masks=())
@@ -51,7 +54,9 @@ def checked_feed(entry: Entry, inputs: Sequence[Feed], over_time: bool) -> Feed:
             "a plain or Masked value, or declare Mean, Sum, Summary or Ema."
         )
 
-    masks, skipped, seen = [], [], set[int]()
+    masks, seen = [], set[int]()
+    skipped: MaskedCounts = ()
+    awaited: MaskedCounts = ()
     for each, source, masking in zip(inputs, sources, maskings, strict=True):
         full = source.shape if masking == "elements" else form.outer
         fit = functools.partial(_fitted, each.key, form.outer, full, metric.shape, over_time)
@@ -61,10 +66,10 @@ def checked_feed(entry: Entry, inputs: Sequence[Feed], over_time: bool) -> Feed:
             is_own = spans and getattr(mask, "shape", None) == source.shape
             masks.append(fit("mask", Leading(mask) if is_own else mask))
         seen.update(map(id, each.masks))
-        for count, around in each.skipped:
-            skipped.append((fit("count", count), tuple(fit("mask", mask) for mask in around)))
+        counts = Feed("", None, skipped=each.skipped, awaited=each.awaited).around(None, fit)
+        skipped, awaited = skipped + counts.skipped, awaited + counts.awaited
     fit = functools.partial(_fitted, inputs[0].key, form.outer, form.outer, metric.shape, over_time)
-    wrappings = tuple(masks), tuple(fit("weight", x) for x in weights), tuple(skipped)
+    wrappings = tuple(masks), tuple(fit("weight", x) for x in weights), skipped, awaited
     if form.rows:
         wrappings = jax.tree.map(lambda array: array[..., None], wrappings)
     feed = Feed("", narrow, *wrappings, form=form)

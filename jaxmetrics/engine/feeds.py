@@ -25,6 +25,8 @@ from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric, Prepared, resolve
 from jaxmetrics.engine.packing import stack
 
+MaskedCounts = tuple[tuple[Any, tuple[Any, ...]], ...]  # arrays of counts, each with its masks
+
 
 class Form(NamedTuple):
     """What a metric's `prepare` makes of a feed, without the data."""
@@ -72,6 +74,7 @@ class Feed:
         value: One array as the user gave it; once checked, a tuple with one for each source; and
             once prepared, the metric's `Batch.values`.
         skipped: Counts of non-finite values that were left out earlier, each with its masks.
+        awaited: Likewise, changes in the number of observations that are yet to come.
         integers: For a plain metric, the integers that `prepare` made floats of.
     """
 
@@ -79,7 +82,8 @@ class Feed:
     value: Any
     masks: tuple[Any, ...] = ()
     weights: tuple[Any, ...] = ()
-    skipped: tuple[tuple[Any, tuple[Any, ...]], ...] = ()
+    skipped: MaskedCounts = ()
+    awaited: MaskedCounts = ()
     integers: Array | Count | None = None
     form: Form = struct.field(default=Form(), pytree_node=False)
     is_prepared: bool = struct.field(default=False, pytree_node=False)
@@ -99,19 +103,22 @@ class Feed:
         shapes = (tuple(x.shape for x in arrays) for arrays in (self.masks, self.weights))
         return self.form, self.is_prepared, *shapes
 
-    def skipped_counts(self) -> list[Array]:
-        """The counts of a checked feed, which are 0 where they were masked."""
-        return [functools.reduce(operator.mul, masks, count) for count, masks in self.skipped]
-
     def around(self, value: Any, change: Callable[[str, Any], Any]) -> "Feed":
         """Another value in these wrappings, each passed through `change("mask", mask)` or so."""
 
         def each(noun: str, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(change(noun, array) for array in arrays)
 
-        skipped = tuple((change("count", x), each("mask", masks)) for x, masks in self.skipped)
+        def counts(pairs: MaskedCounts) -> MaskedCounts:
+            return tuple((change("count", x), each("mask", masks)) for x, masks in pairs)
+
         masks, weights = each("mask", self.masks), each("weight", self.weights)
-        return Feed(self.key, value, masks, weights, skipped)
+        return Feed(self.key, value, masks, weights, counts(self.skipped), counts(self.awaited))
+
+
+def unmasked(counts: MaskedCounts) -> list[Array]:
+    """The counts of a checked feed, which are 0 where they were masked."""
+    return [functools.reduce(operator.mul, masks, count) for count, masks in counts]
 
 
 def observe(metric: Metric, sources: Sequence[Array]) -> Feed:
@@ -146,10 +153,14 @@ def with_observed(feed: Feed, observed: Feed) -> Feed:
 
 def stacked(feeds: Sequence[Feed]) -> Feed:
     """Prepared feeds of one signature, along a new first axis."""
+
+    def totalled(counts: MaskedCounts) -> MaskedCounts:
+        return ((sum(unmasked(counts), jnp.zeros(feeds[0].shape, np.uint32)), ()),)
+
     if any(feed.skipped for feed in feeds):
-        none = jnp.zeros(feeds[0].shape, np.uint32)
-        totals = [((sum(feed.skipped_counts(), none), ()),) for feed in feeds]
-        feeds = [dataclasses.replace(x, skipped=n) for x, n in zip(feeds, totals, strict=True)]
+        feeds = [dataclasses.replace(feed, skipped=totalled(feed.skipped)) for feed in feeds]
+    if any(feed.awaited for feed in feeds):
+        feeds = [dataclasses.replace(feed, awaited=totalled(feed.awaited)) for feed in feeds]
     return jax.tree.map(lambda *leaves: stack(leaves), *feeds)
 
 

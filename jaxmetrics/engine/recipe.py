@@ -16,20 +16,64 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmetrics.core.batch import Batch, flattened, screened, skipped_in
-from jaxmetrics.core.exact import Count, float_dtype, select
+from jaxmetrics.core.exact import Array, Count, Tree, float_dtype, namespace, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
 from jaxmetrics.core.reductions.reduction import exact_sum
-from jaxmetrics.engine.feeds import Feed, Form
+from jaxmetrics.engine.feeds import Feed, Form, unmasked
 from jaxmetrics.engine.packing import WORDS, Arrays, Packing
+from jaxmetrics.results.kinds import ResultType, Table
+
+_SKIPPED_BITS = 10  # of the high word of a row's `nonfinite`, which makes 42 in all
 
 
 class Row(NamedTuple):
     """The state of one key, or of one element of its `shape`."""
 
     state: State
-    nonfinite: Count
+    nonfinite: Count  # `Missing.of` takes it apart
     ticks: Count | None  # only if replicated: of two copies, the one fed longer is kept
+
+
+class Missing(NamedTuple):
+    """What a key's results lack: observations that were skipped, and ones that have yet to come.
+
+    An evaluation's mean return is wrong until its longest episodes have ended. So a value can
+    announce observations, and the key's results are NaN until those arrive. An announcement adds 1
+    and an arrival subtracts 1, so they merge across devices like any count.
+
+    Both numbers share the 64 bits of a row's `nonfinite`. A key thus stores the same arrays whether
+    or not it is ever fed such a value.
+    """
+
+    skipped: Count
+    awaited: Array  # int32; negative if a reset came between announcements and their arrivals
+
+    @classmethod
+    def of(cls, stored: Count) -> "Missing":
+        skipped = Count(stored.low, stored.high & np.uint32(2**_SKIPPED_BITS - 1))
+        return cls(skipped, stored.high.astype(np.int32) >> _SKIPPED_BITS)
+
+    def stored(self) -> Count:
+        return Count(
+            self.skipped.low, self.skipped.high + (self.awaited.astype(np.uint32) << _SKIPPED_BITS)
+        )
+
+    def withheld(self, results: Tree, lifetime: bool) -> Tree:
+        """The results, with NaN for their floats if they cover only some of what was announced."""
+        # A reset takes no observations from a lifetime metric, so it lacks none that came before.
+        is_partial = self.awaited > 0 if lifetime else self.awaited != 0
+        xp = namespace(is_partial)
+        if xp is np and not is_partial.any():
+            return results
+
+        def withhold(result: Array) -> Array:
+            if not jnp.issubdtype(jnp.result_type(result), jnp.floating):
+                return result
+            own_axes = tuple(range(is_partial.ndim, np.ndim(result)))
+            return xp.where(xp.expand_dims(is_partial, own_axes), np.nan, result)
+
+        return jax.tree.map(withhold, results)
 
 
 class Reading(NamedTuple):
@@ -107,7 +151,9 @@ class Recipe:
         row = self.unpack(arrays)
         if lifetime or not self.metric.lifetime:
             return self.empty()
-        return self.packing.pack(row._replace(nonfinite=Count.zero()))
+        still_awaited = jnp.maximum(Missing.of(row.nonfinite).awaited, 0)
+        nonfinite = Missing(Count.zero(), still_awaited).stored()
+        return self.packing.pack(row._replace(nonfinite=nonfinite))
 
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
         a, b = self.unpack(first), self.unpack(second)
@@ -131,7 +177,9 @@ class Recipe:
 
     def read(self, arrays: Arrays) -> Reading:
         row = self.unpack(arrays)
-        return Reading(self.metric.compute(row.state), row.nonfinite)
+        missing = Missing.of(row.nonfinite)
+        results = missing.withheld(self.metric.compute(row.state), self.metric.lifetime)
+        return Reading(results, _with_stopped_counts(missing.skipped, results))
 
     def _empty_row(self) -> Row:
         return Row(self.metric.init(), Count.zero(), Count.zero() if self.replicated else None)
@@ -150,7 +198,20 @@ def _skipped(feed: Feed, batch: Batch) -> Count:
     if feed.form.rows:  # a row is skipped whole, and counts once
         feed = jax.tree.map(lambda array: array[..., 0], feed)
         batch = _batch(feed)
-    return sum(map(exact_sum, feed.skipped_counts()), skipped_in(batch))
+    skipped = sum(map(exact_sum, unmasked(feed.skipped)), skipped_in(batch))
+    if not feed.awaited:
+        return skipped
+    # The changes are unsigned by now, and -1 wraps around.
+    return Missing(skipped, sum(x.sum(dtype=np.uint32) for x in unmasked(feed.awaited))).stored()
+
+
+def _with_stopped_counts(skipped: Count, results: object) -> Count:
+    """`skipped`, and 1 for each count among the results that has stopped at an end of its range."""
+    for part in jax.tree.leaves(results, lambda node: isinstance(node, Count | ResultType | Table)):
+        if isinstance(part, Count):
+            own_axes = tuple(range(len(skipped.shape), len(part.shape)))
+            skipped += Count.of(part.is_at_an_end().sum(own_axes, np.int32))
+    return skipped
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
-from jaxmetrics.engine.feeds import Feed
+from jaxmetrics.engine.feeds import Feed, MaskedCounts
 
 
 @struct.dataclass
@@ -47,9 +47,15 @@ class Weighted:
 
 @struct.dataclass
 class Screened(Masked):
-    """A value from which `skipped` non-finite ones were already left out, to count as such."""
+    """A value that also says what is missing from it.
 
-    skipped: Any
+    Attributes:
+        skipped: How many non-finite values were already left out, to count as such.
+        awaited: 1 where it announces an observation that is yet to come, and -1 where that arrives.
+    """
+
+    skipped: Any = None
+    awaited: Any = None
 
 
 @struct.dataclass
@@ -76,22 +82,36 @@ def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Feed
 
 def _unwrap(outer: Feed) -> list[Feed]:
     inputs = []
-    masks, weights, skipped = outer.masks, outer.weights, outer.skipped
     for key, node, _ in keys.walk(outer.value, _is_wrapped_or_array, outer.key):
         if _is_masked_array(node):
             node = Masked(node.data, ~np.ma.getmaskarray(node))
-        if isinstance(node, Masked):
-            more = ((node.skipped, masks),) if isinstance(node, Screened) else ()
-            inputs += _unwrap(Feed(key, node.value, (*masks, node.mask), weights, skipped + more))
-        elif isinstance(node, Weighted):
-            inputs += _unwrap(Feed(key, node.value, masks, (*weights, node.weight), skipped))
-        elif isinstance(node, Feed):  # which a tap has taken apart already
-            counts = tuple((count, masks + inner) for count, inner in node.skipped)
-            wrappings = masks + node.masks, weights + node.weights, skipped + counts
-            inputs.append(Feed(key, node.value, *wrappings))
+        if isinstance(node, Feed):  # which a tap has taken apart already
+            inputs.append(_inside(outer, key, node))
+        elif isinstance(node, Masked | Weighted):
+            inputs += _unwrap(_inside(outer, key, _as_feed(node)))
         else:
-            inputs.append(Feed(key, node, masks, weights, skipped))
+            inputs.append(Feed(key, node, outer.masks, outer.weights, outer.skipped, outer.awaited))
     return inputs
+
+
+def _as_feed(node: Masked | Weighted) -> Feed:
+    if isinstance(node, Weighted):
+        return Feed("", node.value, weights=(node.weight,))
+    counts = (node.skipped, node.awaited) if isinstance(node, Screened) else ()
+    return Feed(
+        "", node.value, (node.mask,), (), *(() if x is None else ((x, ()),) for x in counts)
+    )
+
+
+def _inside(outer: Feed, key: str, inner: Feed) -> Feed:
+    """The inner feed's value, in the wrappings of both."""
+
+    def masked(counts: MaskedCounts) -> MaskedCounts:
+        return tuple((count, outer.masks + masks) for count, masks in counts)
+
+    masks, weights = outer.masks + inner.masks, outer.weights + inner.weights
+    skipped, awaited = outer.skipped + masked(inner.skipped), outer.awaited + masked(inner.awaited)
+    return Feed(key, inner.value, masks, weights, skipped, awaited)
 
 
 def _is_wrapped_or_array(node: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array, float_dtype, namespace
-from jaxmetrics.engine.values import Masked, Weighted, as_flags, as_numbers
+from jaxmetrics.engine.values import Masked, Screened, Weighted, as_flags, as_numbers
 from jaxmetrics.episodes.stepping import OfOneEnvironment
 
 SHORT_EPISODES = "short_episodes"
@@ -40,13 +40,15 @@ def at_end(finished: Mapping[str, Any], values: Any) -> dict[str, Any]:
         >>> jm.summarize(jm.Metrics().log("end", ending))
         {'end': {'fuel': 4.0}}
     """
-    ended = _masked(finished, "count", "Pass the second result of Episodes.step or rollout.").mask
-    return keys.nest(
-        {
-            key: Masked(value, jnp.expand_dims(ended, tuple(range(ended.ndim, value.ndim))))
-            for key, value in _numbers(values, ended.shape)
-        }
-    )
+    length = _masked(finished, "length", "Pass the second result of Episodes.step or rollout.")
+
+    def at_the_end(value: Array) -> Masked:
+        own_axes = tuple(range(length.mask.ndim, value.ndim))
+        flags = length.mask, getattr(length, "awaited", None)
+        ended, awaited = jax.tree.map(lambda x: jnp.expand_dims(x, own_axes), flags)
+        return Screened(value, ended, awaited=awaited)
+
+    return keys.nest({key: at_the_end(x) for key, x in _numbers(values, length.mask.shape)})
 
 
 def short_episodes(

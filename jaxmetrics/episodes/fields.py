@@ -67,14 +67,14 @@ def read_rewards(fields: Sequence[Field], reward: Any) -> list[Any]:
     return [leaves[key] for key in declared]
 
 
-def read_info(field: Field, info: Any) -> Any:
+def read_info(key: str, info: Any) -> Any:
     """One declared field, spelt with or without its suffixes. The rest of `info` is not read."""
-    value = _find(info, field.key.split("/"))
+    value = _find(info, key.split("/"))
     if value is None:
-        plain = _SUFFIX.sub("", field.key)
+        plain = _SUFFIX.sub("", key)
         known = map(str, info) if isinstance(info, Mapping) else ()
         raise KeyError(
-            f"Info field {field.key!r} was declared, but info has no {plain!r}. "
+            f"Info field {key!r} was declared, but info has no {plain!r}. "
             f"{keys.suggestion(plain, known)} Pass it on every step, as NaN where it has no value."
         )
     return value
@@ -86,7 +86,8 @@ def _find(node: Any, parts: list[str]) -> Any:
     for taken in range(1, len(parts) + 1):  # a dict's key may itself hold slashes
         name = "/".join(parts[:taken])
         for spelling in dict.fromkeys([name, _SUFFIX.sub("", name)]):
-            if (found := _find(_child(node, spelling), parts[taken:])) is not None:
+            found = _find(_child(node, spelling), parts[taken:])
+            if found is not None:
                 return found
     return None
 

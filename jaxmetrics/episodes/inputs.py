@@ -47,7 +47,8 @@ def checked_step(
     done = flags("done", done)
     rewards = reward_floats("reward", read_rewards(settings.rewards, reward))
     transformed = None
-    if transform := settings.reward_transform:
+    transform = settings.reward_transform
+    if transform is not None:
         apply = jax.vmap(transform) if time else transform
         transformed = reward_floats("reward_transform", [apply(jnp.asarray(x)) for x in rewards])
     if discount is not None and np.ndim(discount) == 0:
@@ -55,7 +56,7 @@ def checked_step(
     return Step(
         rewards,
         transformed,
-        [floats("info", field, read_info(field, info)) for field in settings.info],
+        [floats("info", field, read_info(field.key, info)) for field in settings.info],
         done,
         optional_flags("truncated", truncated),
         optional_flags("first", first),

@@ -5,12 +5,20 @@ import functools
 import hashlib
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
-from jaxmetrics.episodes.fields import Field
+from jaxmetrics.episodes.fields import Field, declare, declare_info
+
+
+class Aggregate(NamedTuple):
+    """One running value of each environment's episode."""
+
+    how: str  # "sum", or an info field's suffix
+    shape: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +37,15 @@ class EpisodeSettings:
         transformed = ["reward_per_step"] if self.reward_transform else []
         discounted = [] if self.gamma is None else ["discounted_return", "mean_discounted_return"]
         return ["return", *transformed, *discounted]
+
+    @property
+    def aggregates(self) -> dict[str, Aggregate]:
+        sums = {
+            keys.join(name, field.key): Aggregate("sum", field.shape)
+            for field in self.rewards
+            for name in self.reward_sums
+        }
+        return sums | {f"info/{x.key}": Aggregate(x.suffix, x.shape) for x in self.info}
 
     @property
     def description(self) -> str:
@@ -50,34 +67,46 @@ class EpisodeSettings:
         return f"Episodes_{hashlib.sha256(self.description.encode()).hexdigest()[:16]}"
 
 
-def autoreset(value: Any) -> str:
-    if value not in ("same_step", "next_step"):
-        raise (TypeError if value is None else ValueError)(
-            f"Episodes got autoreset={value!r}. Pass 'same_step' if the step after a done flag is "
-            "the first of a new episode (gymnax, brax, jaxmarl), or 'next_step' if it only resets "
-            "the environment (gymnasium)."
+Settings = EpisodeSettings  # its name in the oldest pickles
+
+
+def checked_settings(
+    autoreset: str | None,
+    gamma: float | None,
+    reward: Any,
+    info: Any,
+    reward_transform: Callable[[Array], Array] | None,
+    limit: int | None,
+    min_length: int | None,
+) -> EpisodeSettings:
+    """The settings for these arguments of `Episodes`."""
+    if autoreset is None or autoreset not in ("same_step", "next_step"):
+        raise (TypeError if autoreset is None else ValueError)(
+            f"Episodes got autoreset={autoreset!r}. Pass 'same_step' if the step after a done flag "
+            "is the first of a new episode (gymnax, brax, jaxmarl), or 'next_step' if it only "
+            "resets the environment (gymnasium)."
         )
-    return value
-
-
-def gamma(value: Any) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+    if not (gamma is None or (isinstance(gamma, numbers.Real) and 0 <= float(gamma) <= 1)):
         raise ValueError(
-            f"Episodes got gamma={value!r}. Pass a Python number from 0 to 1, such as 0.99."
+            f"Episodes got gamma={gamma!r}. Pass a Python number from 0 to 1, such as 0.99."
         )
-    return float(value)
-
-
-def transform(value: Any) -> Callable[[Array], Array]:
-    if not callable(value):
+    if not (reward_transform is None or callable(reward_transform)):
         raise TypeError(
-            f"Episodes got reward_transform={value!r}. Pass a function of an array, such as "
-            "jnp.sign."
+            f"Episodes got reward_transform={reward_transform!r}. Pass a function of an array, "
+            "such as jnp.sign."
         )
-    return value
+    return EpisodeSettings(
+        autoreset,
+        None if gamma is None else float(gamma),
+        declare("reward", 0.0 if reward is None else reward),
+        declare_info(info),
+        reward_transform,
+        None if limit is None else checked_count("limit", limit),
+        None if min_length is None else checked_count("min_length", min_length),
+    )
 
 
-def positive(name: str, value: Any) -> int:
+def checked_count(name: str, value: int) -> int:
     if not isinstance(value, int | np.integer) or not 1 <= value < 2**31:
         raise ValueError(f"Episodes got {name}={value!r}. Pass an integer from 1 to 2^31 - 1.")
     return int(value)

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import compiled, varying_like
-from jaxmetrics.core.exact import Array, Total, float_dtype
+from jaxmetrics.core.exact import Array, Total, Tree, float_dtype
 from jaxmetrics.engine.values import Masked, Screened
 from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.running import Running
 from jaxmetrics.episodes.settings import EpisodeSettings
-from jaxmetrics.episodes.sharding import sharded_alike
+from jaxmetrics.stats.ema import decay_over
 
 _UNROLL = 8
 
@@ -59,17 +60,14 @@ class _Totals(NamedTuple):
     live: Array  # whether the step counts, which one that only resets does not
     ended: Array
     length: Array
-    results: dict[str, tuple[Array, Array]]  # each aggregate, and whether it has data
+    running: dict[str, Running]
+    awaited: Array | None  # with a `limit`, 1 at an environment's first step and -1 at its last
 
 
 def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
     running = {
-        keys.join(name, field.key): Running.zero("sum", envs + field.shape)
-        for field in settings.rewards
-        for name in settings.reward_sums
+        key: Running.zero(each.how, envs + each.shape) for key, each in settings.aggregates.items()
     }
-    for field in settings.info:
-        running[f"info/{field.key}"] = Running.zero(field.suffix, envs + field.shape)
     return Progress(
         jnp.zeros(envs, jnp.uint32),
         running,
@@ -80,25 +78,34 @@ def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
 
 
 @compiled(0)
-def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
-    progress, steps = sharded_alike(progress, jax.lax.stop_gradient(steps), progress.length.ndim, 1)
-    carry = varying_like(progress, (progress, steps))
-    inputs = steps, *_flags(steps)
-
-    def advance(now: Progress, one_step: Any) -> tuple[Progress, _Totals]:
-        return _advance(settings, now, *one_step)
-
-    # An accelerator launches kernels for each iteration, so unrolling lets it fuse several steps.
-    on_cpu, elsewhere = (functools.partial(jax.lax.scan, advance, unroll=n) for n in (1, _UNROLL))
-    progress, totals = jax.lax.platform_dependent(carry, inputs, cpu=on_cpu, default=elsewhere)
-    return progress, _finished(settings, totals, steps, progress.length.ndim)
+def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
+    progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
+    progress, totals = _advance(settings, progress, given, *_flags(given))
+    return progress, _finished(settings, totals, given, progress.length.ndim)
 
 
 @compiled(0)
-def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
-    progress, given = sharded_alike(progress, jax.lax.stop_gradient(given), progress.length.ndim, 0)
-    progress, totals = _advance(settings, progress, given, *_flags(given))
-    return progress, _finished(settings, totals, given, progress.length.ndim)
+def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
+    progress, steps = _sharded_alike(progress, jax.lax.stop_gradient(steps))
+
+    def in_turn(unroll: int, progress: Progress, *inputs: Any) -> tuple[Progress, _Totals]:
+        return jax.lax.scan(
+            lambda now, x: _advance(settings, now, *x), progress, inputs, unroll=unroll
+        )
+
+    # An accelerator launches several kernels for each iteration of a loop. It can do without one
+    # unless what a step adds depends on the steps before it.
+    is_plain = settings.autoreset == "same_step" and settings.gamma is settings.limit is None
+    progress, totals = jax.lax.platform_dependent(
+        varying_like(progress, (progress, steps)),
+        steps,
+        *_flags(steps),
+        cpu=functools.partial(in_turn, 1),
+        default=functools.partial(_by_doubling, settings)
+        if is_plain and len(steps.done)
+        else functools.partial(in_turn, _UNROLL),
+    )
+    return progress, _finished(settings, totals, steps, progress.length.ndim)
 
 
 @compiled(0)
@@ -113,6 +120,8 @@ def unfinished(settings: EpisodeSettings, progress: Progress) -> Any:
     info = [zeros(f"info/{field.key}") for field in settings.info]
     given = Step(rewards, None, info, started, started, None, None)
     _, totals = _advance(settings, progress, given, jnp.zeros_like(started), started)
+    if settings.limit:
+        totals = totals._replace(awaited=-_awaited(settings, progress))
     return _finished(settings, totals, given, progress.length.ndim)
 
 
@@ -132,11 +141,11 @@ def _advance(
     length = progress.length + live.astype(jnp.uint32)
     weights, carried = _discount_weights(settings, progress, given)
 
-    running, results = {}, {}
+    running = {}
 
     def track(key: str, how: str, value: Array, finite: Array) -> None:
-        running[key] = progress.running[key].after(how, value, finite & _like(live, value))
-        results[key] = running[key].result(how)
+        added = Running.of(how, value, finite & _like(live, value))
+        running[key] = progress.running[key].then(how, added)
 
     for field, raw, reward in _rewards(settings, given):
         for name in settings.reward_sums:
@@ -146,28 +155,72 @@ def _advance(
     for field, value in zip(settings.info, given.info, strict=True):
         track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
 
-    continues = live & ~ended
-    totals = _Totals(live, ended, length, results)
-    length, running, carried = jax.tree.map(
-        lambda leaf: jnp.where(_like(continues, leaf), leaf, jnp.zeros_like(leaf)),
-        (length, running, carried),
+    after = Progress(
+        *_kept(live & ~ended, (length, running, carried)),
+        None if progress.awaiting_dummy is None else ended,
+        None if progress.finished is None else progress.finished + ended.astype(jnp.uint32),
     )
-    awaiting = None if progress.awaiting_dummy is None else ended
-    count = None if progress.finished is None else progress.finished + ended.astype(jnp.uint32)
-    return Progress(length, running, carried, awaiting, count), totals
+    awaited = _awaited(settings, after) - _awaited(settings, progress) if settings.limit else None
+    return after, _Totals(live, ended, length, running, awaited)
+
+
+def _awaited(settings: EpisodeSettings, progress: Progress) -> Array:
+    """1 for each environment that has begun its `limit` episodes, and not yet finished them."""
+    assert progress.finished is not None
+    has_begun = (progress.length > 0) | (progress.finished > 0)
+    return (has_begun & (progress.finished < settings.limit)).astype(jnp.int8)
+
+
+def _by_doubling(
+    settings: EpisodeSettings, progress: Progress, steps: Step, live: Array, ended: Array
+) -> tuple[Progress, _Totals]:
+    """What a scan of `_advance` gives, in a number of passes that is the logarithm of its length.
+
+    At first each step's totals cover only itself. Each pass adds the totals from `span` steps
+    earlier, if those are of the same episode, and so doubles the number of steps that they cover.
+    """
+    ticks, continues = len(live), live & ~ended
+
+    def padded(leaf: Array, before: int) -> Array:
+        widths = [(before, ticks - before - len(leaf), 0)] + [(0, 0, 0)] * (leaf.ndim - 1)
+        return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), widths)
+
+    at_first_step = jax.tree.map(lambda leaf: padded(leaf[None], 0), progress)
+    _, alone = _advance(settings, at_first_step, steps, live, ended)
+    length, running = alone.length, alone.running
+    same_episode = padded(continues, 1)
+    for span in (2**power for power in range((ticks - 1).bit_length())):
+        earlier = jax.tree.map(functools.partial(padded, before=span), (length, running))
+        earlier_length, earlier_running = _kept(same_episode, earlier)
+        length += earlier_length
+        running = {
+            key: earlier_running[key].then(each.how, running[key])
+            for key, each in settings.aggregates.items()
+        }
+        same_episode &= padded(same_episode, span)
+    last = _kept(continues[-1], jax.tree.map(lambda leaf: leaf[-1], (length, running)))
+    return Progress(*last, None, None, None), _Totals(live, ended, length, running, None)
 
 
 def _finished(
     settings: EpisodeSettings, totals: _Totals, given: Step, env_axes: int
 ) -> dict[str, Any]:
     """The dict that `step` returns. A rollout makes it once for all its steps, after the scan."""
-    live, ended, length, results = totals
-    finished = {key: Masked(x, known & _like(ended, x)) for key, (x, known) in results.items()}
+    live, ended, length, running, awaited = totals
+    finished = {}
+    for key, each in settings.aggregates.items():
+        value, has_data = running[key].result(each.how)
+        finished[key] = Masked(value, has_data & _like(ended, value))
     skipped = jnp.zeros_like(length)
 
     def count_skipped(key: str, bad: Array) -> None:
         """Counts at the step itself, so that a run is warned of even if no episode ends."""
-        finished[key] = Screened(finished[key].value, finished[key].mask, bad & _like(live, bad))
+        finished[key] = Screened(
+            finished[key].value,
+            finished[key].mask,
+            bad & _like(live, bad),
+            None if awaited is None else _like(awaited, bad),
+        )
 
     for field, raw, reward in _rewards(settings, given):
         for name in ("reward_per_step", "mean_discounted_return"):
@@ -185,8 +238,8 @@ def _finished(
         count_skipped(f"info/{field.key}", jnp.isinf(value))  # NaN means that it has no value
 
     truncated = jnp.zeros_like(ended) if given.truncated is None else given.truncated
-    finished["length"] = Masked(length, ended)
-    finished["truncated"] = Masked(truncated, ended)
+    finished["length"] = Screened(length, ended, awaited=awaited)
+    finished["truncated"] = Screened(truncated, ended, awaited=awaited)
     finished["count"] = Masked(ended, ended)
     finished["steps"] = Masked(live, live)
     scalar_reward = [field.shape for field in settings.rewards] == [()]
@@ -221,13 +274,36 @@ def _discount_weights(
     gamma = settings.gamma
     if gamma is None or progress.carried_weight is None:
         return {}, None
-    earlier = progress.length.astype(float_dtype())
+    ones = jnp.ones_like(progress.length, float_dtype())
     # A running product of a rounded gamma would drift over a long episode.
-    power = jnp.exp(math.log(gamma) * earlier) if gamma else (earlier == 0).astype(earlier.dtype)
-    weight = progress.carried_weight + Total.of(jnp.ones_like(earlier))
-    discount = jnp.ones_like(earlier) if given.discount is None else given.discount
+    power, _ = decay_over(progress.length, math.log(gamma) if gamma else -math.inf)
+    weight = progress.carried_weight + Total.of(ones)
+    discount = ones if given.discount is None else given.discount
     carried = weight.decayed(gamma * discount, (1 - gamma) + gamma * (1 - discount))
     return {"discounted_return": power, "mean_discounted_return": weight.high}, carried
+
+
+def _sharded_alike(progress: Progress, given: Step) -> tuple[Progress, Step]:
+    """If any array has its environments sharded over Explicit mesh axes, shards all that way.
+
+    JAX will not mix sharded and replicated arrays in a `where`, nor change a `scan` carry's type.
+    """
+    env_axes = progress.length.ndim
+    time_axes = given.done.ndim - env_axes
+    for skipped, tree in ((0, progress), (time_axes, given)):
+        for leaf in jax.tree.leaves(tree):
+            sharding = jax.typeof(leaf).sharding
+            envs = sharding.spec[skipped : skipped + env_axes]
+            if any(envs):
+                state = NamedSharding(sharding.mesh, PartitionSpec(*envs))
+                steps = NamedSharding(sharding.mesh, PartitionSpec(*[None] * time_axes, *envs))
+                return jax.sharding.reshard(progress, state), jax.sharding.reshard(given, steps)
+    return progress, given
+
+
+def _kept(where: Array, totals: Tree) -> Tree:
+    """The totals of the environments for which `where` holds, and empty ones for the others."""
+    return jax.tree.map(lambda x: jnp.where(_like(where, x), x, jnp.zeros_like(x)), totals)
 
 
 def _like(per_env: Array, value: Array) -> Array:

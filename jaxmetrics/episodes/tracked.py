@@ -1,7 +1,6 @@
 """`Tracked`, a wrapper that taps the finished episodes of a gymnax or JaxMARL environment."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +9,14 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxmetrics.core import keys
+from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import resolve
 from jaxmetrics.engine import layout
-from jaxmetrics.episodes.fields import Field, read_info
+from jaxmetrics.episodes.fields import read_info
 from jaxmetrics.episodes.tracker import Episodes
-from jaxmetrics.stats.window import Window
 
-_LAST_100 = Window(100)  # checkpoints store the declared metrics, so this default cannot change
+_MEAN = Mean()
 _OTHER_SUITES = (
     "Tracked needs the API of gymnax or JaxMARL. For brax, jumanji and other suites, call "
     "jm.Episodes beside the environment, as docs/episodes.md shows, and pass what finished to "
@@ -49,9 +48,8 @@ class Tracked:
         env: An environment with `reset(key, ...)` and `step(key, state, action, ...)`, which resets
             itself when an episode ends.
         key: The key under which all results appear.
-        over: The metric that pools the episodes. The default is the mean of the last 100. With more
-            than 100 environments, pass `Mean()` or a window at least as large as their number. The
-            default warns in that case, since it could describe just the last few environments.
+        over: The metric that pools the episodes. The default is the mean over the episodes since
+            the last report.
         overrides: Other metrics for some keys, as in `Episodes.metrics`. If one of them reads
             another value, such as the codes of a `By`, that is taken from each step's `info`.
         **options: Those of `Episodes`, such as `gamma` and `info`. Here `autoreset` has the default
@@ -77,14 +75,13 @@ class Tracked:
     """
 
     _agents: tuple[Any, ...] = ()  # whose rewards are tracked, if the environment has several
-    _has_default_window = False
 
     def __init__(
         self,
         env: Any,
         *,
         key: keys.Key = "episode",
-        over: Metric = _LAST_100,
+        over: Metric = _MEAN,
         overrides: Any = None,
         **options: Any,
     ) -> None:
@@ -101,8 +98,6 @@ class Tracked:
         if "reward" not in options and (agents := _agents_of(env)):
             self._agents, self._options["reward"] = agents, dict.fromkeys(agents, 0.0)
         self._declaration = Episodes(**self._options).metrics(over, overrides=overrides)
-        self._has_default_window = over is _LAST_100
-        self._from_info = _other_sources(self._declaration)
 
     def reset(self, *args: Any, **kwargs: Any) -> tuple[Any, TrackedState]:
         """The wrapped `reset`, with no episode in progress."""
@@ -156,19 +151,12 @@ class Tracked:
     def _tap(self, finished: dict[str, Any], info: Any) -> None:
         from jaxmetrics.taps.calls import tap_declared  # keeps `import jaxmetrics` quick
 
-        others = {name: read_info(field, info) for name, field in self._from_info.items()}
-        values = keys.flatten(finished) | others
-        tap_declared(self._key, values, self._declaration, self._check_window)
-
-    def _check_window(self, environments: int) -> None:
-        if self._has_default_window and environments > _LAST_100.size:
-            warnings.warn(
-                f"Tracked steps {environments:,} environments, but by default {self._key!r} keeps "
-                f"only the last {_LAST_100.size} episodes. If more end on one step, as at a "
-                "time limit, the results describe only the last environments. Pass over=jm.Mean() "
-                f"for all episodes since the last report, or over=jm.Window({environments}).",
-                stacklevel=1,
-            )
+        values = keys.flatten(finished)
+        for entry in layout.parse(self._declaration)[0]:
+            for source, name in zip(entry.sources, resolve(entry.metric).sources, strict=False):
+                if source not in values:  # such as the codes of a `By`
+                    values[source] = read_info(keys.as_key(name), info)
+        tap_declared(self._key, values, self._declaration)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "unwrapped":  # `copy` asks before it sets any attribute
@@ -192,17 +180,6 @@ def _agents_of(env: Any) -> tuple[Any, ...]:
             if isinstance(observation, Mapping) and observation.keys() >= set(env.agents):
                 return tuple(env.agents)
     return ()
-
-
-def _other_sources(declaration: dict[str, Any]) -> dict[str, Field]:
-    """What the metrics read besides the episode's own values, each with its name in `info`."""
-    entries, own = layout.parse(declaration)[0], keys.flatten(declaration)
-    return {
-        source: Field(keys.as_key(name), ())
-        for entry in entries
-        for source, name in zip(entry.sources, resolve(entry.metric).sources, strict=False)
-        if source not in own
-    }
 
 
 def _flag(done: Any) -> Any:

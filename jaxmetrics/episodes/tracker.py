@@ -1,5 +1,6 @@
 """`Episodes`, the pytree that turns environment steps into finished episodes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,17 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization, struct
 
+from jaxmetrics.core import keys
 from jaxmetrics.core.axes import in_place_of
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.episodes import fields, settings, stepping
-from jaxmetrics.episodes.declaration import declaration
+from jaxmetrics.core.protocol import with_shape
+from jaxmetrics.episodes import stepping
+from jaxmetrics.episodes.fields import Field
 from jaxmetrics.episodes.inputs import checked_step
-from jaxmetrics.episodes.settings import EpisodeSettings
+from jaxmetrics.episodes.settings import EpisodeSettings, checked_count, checked_settings
 from jaxmetrics.episodes.stepping import Progress
+from jaxmetrics.stats.simple import Counter
 
 _MEAN = Mean()
+_PICKLE_VERSION = 1
 
 
 @struct.dataclass(init=False, repr=False, eq=False)
@@ -50,6 +55,7 @@ class Episodes:
             and `reward_per_step` use its result, while `return` sums the raw rewards.
         limit: Count only each environment's first `limit` episodes and their steps. Use it to
             evaluate, since short episodes would otherwise be counted more often than long ones.
+            Until all of them have ended, or `unfinished()` is logged, the results are NaN.
         min_length: Adds the key `short`, which counts the episodes with fewer steps than this.
 
     Example:
@@ -81,15 +87,9 @@ class Episodes:
         _settings: EpisodeSettings | None = None,
     ) -> None:
         if _settings is None:  # JAX rebuilds a pytree by passing its fields
-            envs = () if num_envs is None else (settings.positive("num_envs", num_envs),)
-            _settings = EpisodeSettings(
-                settings.autoreset(autoreset),
-                None if gamma is None else settings.gamma(gamma),
-                fields.declare("reward", 0.0 if reward is None else reward),
-                fields.declare_info(info),
-                None if reward_transform is None else settings.transform(reward_transform),
-                None if limit is None else settings.positive("limit", limit),
-                None if min_length is None else settings.positive("min_length", min_length),
+            envs = () if num_envs is None else (checked_count("num_envs", num_envs),)
+            _settings = checked_settings(
+                autoreset, gamma, reward, info, reward_transform, limit, min_length
             )
             _state = {_settings.name: stepping.start(_settings, envs)}
         vars(self).update(_state=_state, _settings=_settings)
@@ -162,8 +162,8 @@ class Episodes:
     def unfinished(self) -> dict[str, Any]:
         """The episodes in progress, in the form that `step` gives finished ones, as if truncated.
 
-        Log this once, after an evaluation of fixed length. Otherwise the episodes that outlast the
-        evaluation, which are the longest, are missing from its results.
+        Log this once, after an evaluation of fixed length. It counts the episodes that outlast the
+        evaluation, which are the longest. With a `limit`, there are no results until you do.
 
         Example:
             >>> episodes = jm.Episodes(2, autoreset="same_step", limit=1)
@@ -196,7 +196,7 @@ class Episodes:
             >>> declaration["return"], declaration["length"], declaration["count"]
             (Max(), Min(), Counter())
         """
-        return declaration(self._settings, over, overrides)
+        return _declaration(self._settings, over, overrides)
 
     def reset(self) -> "Episodes":
         """Forgets the episodes in progress. Use it when you reset the environments yourself.
@@ -228,6 +228,30 @@ class Episodes:
             )
         return jnp.all(self._progress.finished >= self._settings.limit)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that a pickle outlives the classes that hold it here."""
+        settings = {
+            x.name: getattr(self._settings, x.name) for x in dataclasses.fields(self._settings)
+        }
+        for name in ("rewards", "info"):
+            settings[name] = {field.key: field.shape for field in settings[name]}
+        arrays = serialization.to_state_dict(self._progress)
+        return {"version": _PICKLE_VERSION, "settings": settings, "arrays": arrays}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if "version" not in stored:  # the attributes themselves, as jaxmetrics 0.1.0 stored them
+            vars(self).update(stored)
+            return
+        if stored["version"] != _PICKLE_VERSION:
+            raise ValueError("These episodes were pickled by a later release. Upgrade jaxmetrics.")
+        fields = {
+            name: tuple(Field(key, shape) for key, shape in stored["settings"][name].items())
+            for name in ("rewards", "info")
+        }
+        settings = EpisodeSettings(**stored["settings"] | fields)
+        progress = serialization.from_state_dict(stepping.start(settings, ()), stored["arrays"])
+        vars(self).update(_state={settings.name: progress}, _settings=settings)
+
     def __repr__(self) -> str:
         return f"Episodes(envs={np.shape(self._progress.length)}, {self._settings.description})"
 
@@ -241,6 +265,33 @@ class Episodes:
 
     def _with(self, progress: Progress) -> "Episodes":
         return Episodes(_state={self._settings.name: progress}, _settings=self._settings)
+
+
+def _declaration(settings: EpisodeSettings, over: Metric, overrides: Any) -> dict[str, Any]:
+    shapes = {key: each.shape for key, each in settings.aggregates.items()}
+    shapes |= {keys.join("reward_per_step", field.key): field.shape for field in settings.rewards}
+    shapes |= {"length": (), "truncated": ()}
+    counters = ["count", "steps", "nonfinite_rewards"] + ["short"] * bool(settings.min_length)
+    declared = dict.fromkeys(sorted(shapes), over) | dict.fromkeys(counters, Counter())
+
+    leaves = keys.walk(overrides or {}, lambda node: node is None or isinstance(node, Metric))
+    for parent, metric, _ in sorted(leaves, key=lambda leaf: len(leaf[0])):  # the innermost wins
+        matched = [key for key in declared if f"{key}/".startswith(f"{parent}/")]
+        if not matched:
+            raise KeyError(f"Cannot override {parent!r}. {keys.suggestion(parent, declared)}")
+        declared |= dict.fromkeys(matched, metric)
+    return keys.nest({key: _shaped(key, declared[key], shapes.get(key, ())) for key in declared})
+
+
+def _shaped(key: str, metric: Metric, shape: tuple[int, ...]) -> Metric:
+    if not isinstance(metric, Metric):
+        raise TypeError(f"Key {key!r} needs a metric such as Mean(), but got {metric!r:.80}.")
+    if metric.shape not in ((), shape):
+        raise ValueError(
+            f"Key {key!r} has shape {shape}, but got {metric!r}. Leave out shape=, since each "
+            "key takes the shape of its field."
+        )
+    return with_shape(metric, shape)
 
 
 def _to_state_dict(episodes: Episodes) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The exponential moving average."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from typing import NamedTuple, final
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Count, Total, namespace, select
+from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace, select
 from jaxmetrics.core.mean import Quotient, itself
 from jaxmetrics.core.protocol import InputMetric
 from jaxmetrics.core.reductions.reduction import exact_sum
@@ -98,11 +99,36 @@ def gains(coeff: float, has_data: Array, started: Array, like: Array) -> tuple[A
     xp = namespace(like)
     decay = math.log1p(-coeff) if coeff < 1 else _LOG_OF_ZERO
     rank = xp.cumsum(has_data, dtype=np.int32)
-    later = (rank[-1] - rank).astype(like.dtype)
-    gain = xp.exp(decay * later)
+    gain, _ = decay_over(rank[-1] - rank, decay, len(rank))
     gain = xp.where(started | (rank > 1), coeff * gain, gain)
-    total = decay * rank[-1].astype(like.dtype)
-    return gain, xp.exp(total), -xp.expm1(total)
+    return gain, *decay_over(rank[-1], decay, len(rank))
+
+
+def decay_over(steps: Array, log_factor: float, most: int = 2**32 - 1) -> tuple[Array, Array]:
+    """What is kept and what is lost after up to `most` steps that each multiply by one factor."""
+    xp, log_factor = namespace(steps), max(log_factor, _LOG_OF_ZERO)
+
+    def by_exp(steps: Array) -> tuple[Array, Array]:
+        exponent = log_factor * steps.astype(float)
+        return xp.exp(exponent), -xp.expm1(exponent)
+
+    if xp is np:
+        return by_exp(steps)
+    by_bits = functools.partial(_decay_by_bits, log_factor=log_factor, most=most)
+    return jax.lax.platform_dependent(steps, tpu=by_bits, default=by_exp)
+
+
+def _decay_by_bits(steps: Array, log_factor: float, most: int) -> tuple[Array, Array]:
+    """Multiplies powers that the host computes, since a TPU's `exp` may have four right digits."""
+    keep, lose = jnp.ones_like(steps, float_dtype()), jnp.zeros_like(steps, float_dtype())
+    for bit in range(most.bit_length()):
+        log_power, rest = log_factor * 2**bit, steps >> bit
+        if math.exp(log_power) < np.finfo(keep.dtype).tiny:  # as are all the higher powers
+            return jnp.where(rest == 0, keep, 0), jnp.where(rest == 0, lose, 1)
+        is_set = rest & 1 == 1
+        lose = jnp.where(is_set, lose - keep * math.expm1(log_power), lose)
+        keep = jnp.where(is_set, keep * math.exp(log_power), keep)
+    return keep, lose
 
 
 def _is_positive(count: Count) -> Array:

@@ -22,7 +22,8 @@ class Ratio(Unordered):
 
     Log both values in the same call. Their elements are paired along the leading axes that they
     share. If an element is not finite, its whole pair is skipped, so that both sums cover the same
-    data. To mask both sums, pass `mask=`: a `Masked` value is left out of its own sum only.
+    data. If the two values have one shape, the same goes for an element that is masked. Otherwise,
+    as with a loss for each token over the bytes of each row, a mask applies to its own value only.
 
     >>> metrics = jm.Metrics({"per_episode": jm.Ratio("reward", "done")})
     >>> jm.summarize(metrics.update({"reward": jnp.array([1.0, 5.0]), "done": jnp.array([0, 1])}))
@@ -39,7 +40,7 @@ class Ratio(Unordered):
     denominator: keys.Key
     transform: Transform | None = dataclasses.field(default=None, kw_only=True)
 
-    masking = "sources"
+    masking = "pairs"
     flat = False
     on_host = True
 

@@ -6,7 +6,7 @@ from typing import final
 import numpy as np
 
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace
+from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace, select
 from jaxmetrics.core.mean import itself
 from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.core.reductions.reduction import exact_sum
@@ -54,7 +54,8 @@ class Counter(Unordered):
     """The exact total of bools or integers, up to ±2^63, with or without x64 mode.
 
     It survives resets unless you pass `lifetime=False`, so it can serve as the `step` of a report.
-    It refuses floats; use `Sum` for those.
+    It refuses floats; use `Sum` for those. A total that reaches an end of its range stays there,
+    and is flagged under `"_nonfinite"`.
 
     >>> metrics = jm.Metrics({"tokens": jm.Counter()}).update({"tokens": jnp.full(5, 10**9)})
     >>> jm.summarize(metrics)
@@ -79,15 +80,40 @@ class Counter(Unordered):
 
     def measure(self, batch: Batch) -> Count:
         integers = batch.integers()
+        if isinstance(integers, Count) or integers.dtype.itemsize == 8:
+            return _wide_sum(integers)
         if integers is batch.values:
             return batch.reduce(counts=[itself]).counts[0]
         return exact_sum(integers)
 
     def merge(self, a: Count, b: Count) -> Count:
-        return a + b
+        total = a + b
+        overflows = (_is_negative(a) == _is_negative(b)) & (_is_negative(a) != _is_negative(total))
+        total = select(overflows, _end_of_range(_is_negative(a)), total)
+        return select(a.is_at_an_end(), a, select(b.is_at_an_end(), b, total))
 
     def compute(self, state: Count) -> Count:
         return state
+
+
+def _wide_sum(integers: Array | Count) -> Count:
+    """The sum of 64-bit integers, word by word, which stops at the ends of the range."""
+    words, is_signed = Count.of(integers), isinstance(integers, Count) or integers.dtype.kind == "i"
+    lower = exact_sum(words.low)
+    upper = exact_sum(words.high.astype(np.int32) if is_signed else words.high) + Count.of(
+        lower.high
+    )
+    fits = upper.high == Count.of(upper.low.astype(np.int32)).high
+    return select(fits, Count(lower.low, upper.low), _end_of_range(_is_negative(upper)))
+
+
+def _is_negative(count: Count) -> Array:
+    return count.high >= np.uint32(2**31)
+
+
+def _end_of_range(is_negative: Array) -> Count:
+    """-2^63, or else 2^63 - 1."""
+    return select(is_negative, Count.of(np.int64(-(2**63))), Count.of(np.int64(2**63 - 1)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

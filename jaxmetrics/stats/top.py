@@ -15,7 +15,7 @@ from flax import struct
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
-from jaxmetrics.core.exact import Array, Count, as_floats, float_dtype, select
+from jaxmetrics.core.exact import Array, Count, as_floats, float_dtype, namespace, select
 from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.results.kinds import Table
 from jaxmetrics.stats.smallest import smallest
@@ -27,7 +27,8 @@ class _Ids(Count):
 
     def rounded(self) -> Array:
         if float_dtype() != np.float64:
-            return self.low.astype(np.int32)
+            low = self.low.astype(np.int32)
+            return namespace(low).where(Count.of(low).high == self.high, low, -1)
         return self.high.astype(np.int64) << 32 | self.low.astype(np.int64)
 
 
@@ -69,8 +70,8 @@ class Top(Unordered):
     Dashboards show it as text, so that ids keep every digit.
 
     If there were fewer than `k` observations, `summarize` gives shorter arrays. `Metrics.compute`
-    pads them instead, with NaN for scores and -1 for kept values. It also cuts kept values to 32
-    bits unless x64 mode is on, which `summarize` and reports never do.
+    pads them instead, with NaN for scores and -1 for kept values. Unless x64 mode is on, it also
+    gives -1 for a kept value that needs more than an int32. `summarize` and reports keep it whole.
 
     Of equal scores, the one with the smaller kept values comes first, so the result is the same on
     any number of devices. A non-finite score is skipped and counted. An example that is logged
@@ -164,6 +165,12 @@ def _column(name: str, integers: Array, shape: tuple[int, ...]) -> Any:
         raise TypeError(
             f"it keeps integers, such as ids, but {name!r} is {integers.dtype}. Cast it with "
             "astype(int), or keep an id by which to look it up."
+        )
+    # The value of a traced one cannot be checked.
+    if integers.dtype == np.uint64 and (namespace(integers) is not np or (integers >> 63).any()):
+        raise ValueError(
+            f"it keeps signed 64-bit integers, but {name!r} is uint64, and may be 2^63 or more. "
+            "Pass ids.view('int64'), and call view('uint64') on the result to get the ids back."
         )
     fits = all(size in (1, full) for size, full in zip(integers.shape, shape, strict=False))
     if integers.ndim > len(shape) or not fits:

@@ -1,7 +1,5 @@
 """`Tracked` around real environments, against a plain count."""
 
-import warnings
-
 import gymnax
 import jax
 import jaxmarl
@@ -79,29 +77,37 @@ class Countdown:
         return 0.0, (length, (time + 1) % length), 1.0, time + 1 == length, {}
 
 
-def evaluation(env, lengths, steps):
+def evaluation(env, lengths, steps, unfinished=True):
     def evaluate():
         state = jax.vmap(env.reset)(lengths)[1]
         state = jax.lax.fori_loop(0, steps, lambda _, x: jax.vmap(env.step)(lengths, x)[1], state)
-        env.tap_unfinished(state)
+        if unfinished:
+            env.tap_unfinished(state)
 
     return jm.collect(evaluate)
 
 
-@pytest.mark.parametrize(
-    ("envs", "options", "warns"),
-    [(100, {}, False), (101, {}, True), (101, {"over": jm.Window(100)}, False)],
-)
-def test_the_default_window_warns_if_one_step_can_overflow_it(envs, options, warns):
-    evaluate = evaluation(jm.episodes.Tracked(Countdown(), **options), np.full(envs, 2), 2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        jax.eval_shape(evaluate, jm.Metrics())
-    assert any("over=jm.Window(101)" in str(each.message) for each in caught) == warns
+def test_every_episode_since_the_last_report_counts_and_no_earlier_one():
+    env, metrics = jm.episodes.Tracked(Countdown()), jm.Metrics()
+
+    @jax.jit
+    def evaluate(metrics, lengths):
+        return evaluation(env, lengths, 4, unfinished=False)(metrics.reset())[1]
+
+    # On the last step, 1,024 episodes end together. Those of the last environments are the longest.
+    for lengths, wanted in [(np.repeat([2, 4], 512), 8 / 3), (np.full(1024, 1), 1)]:
+        metrics = evaluate(metrics, lengths)
+        assert jm.summarize(metrics)["episode"]["return"] == pytest.approx(wanted)
+
+
+def test_a_limit_waits_for_the_longest_episode():
+    env = jm.episodes.Tracked(Countdown(), limit=1)
+    _, metrics = jax.jit(evaluation(env, np.array([1, 5]), 4, unfinished=False))(jm.Metrics())
+    assert np.isnan(jm.summarize(metrics)["episode"]["return"])
 
 
 def test_episodes_that_outlast_an_evaluation_are_counted_as_truncated():
-    env = jm.episodes.Tracked(Countdown(), over=jm.Mean(), limit=1, gamma=0.5)
+    env = jm.episodes.Tracked(Countdown(), limit=1, gamma=0.5)
     _, metrics = jax.jit(evaluation(env, np.array([1, 4, 5, 90]), 4))(jm.Metrics())
     results, lengths = jm.summarize(metrics)["episode"], np.array([1, 4, 4, 4])
     assert (results["count"], results["steps"], results["truncated"]) == (4, 13, 0.5)

@@ -89,3 +89,13 @@ def test_a_pickle_of_the_first_release_carries_on():
     sample = pathlib.Path(__file__).parents[1] / "data/formats/released-episodes.pkl"
     _, finished = pickle.loads(sample.read_bytes()).step(np.full(2, 4.0), np.ones(2))
     assert finished["discounted_return"].value.tolist() == [3, 4]
+
+
+def test_a_pickle_names_no_class_but_episodes_and_carries_on():
+    settings, steps = FULL, oracle.stream(0, FULL)
+    episodes, _ = jm.Episodes(ENVS, **settings).rollout(**steps)
+    stored = pickle.dumps(episodes)
+    assert stored.count(b"jaxmetrics") == 1
+    restored = pickle.loads(stored)
+    assert jax.tree.structure(restored) == jax.tree.structure(episodes)
+    jax.tree.map(np.testing.assert_array_equal, restored, episodes)

@@ -121,3 +121,20 @@ def test_inputs_of_any_dtype_are_widened(dtype, array):
     _, finished = jm.Episodes(ENVS, **PLAIN).rollout(**given)
     steps["reward"] = steps["reward"].astype(np.float64)
     assert_close(dense(finished), oracle.expected(PLAIN, steps))
+
+
+@pytest.mark.parametrize("ticks", [1, 16, 17])
+def test_the_accelerators_rollout_matches_the_oracle_across_calls(ticks, monkeypatch):
+    def on_an_accelerator(*arguments, default, **others):
+        return default(*arguments)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", on_an_accelerator)
+    # Settings that no other test has compiled for.
+    settings = {key: FULL[key] for key in ("info", "reward_transform")} | PLAIN | {"min_length": 7}
+    for seed in range(5):
+        steps = part(oracle.stream(seed, settings), slice(2 * ticks))
+        steps["done"][:, 0] = steps["truncated"][:, 0] = steps["first"][:, 0] = False
+        steps["done"][-1] = True
+        episodes, _ = jm.Episodes(ENVS, **settings).rollout(**part(steps, slice(ticks)))
+        _, finished = episodes.rollout(**part(steps, slice(ticks, None)))
+        assert_close(dense(finished), part(oracle.expected(settings, steps), slice(ticks, None)))

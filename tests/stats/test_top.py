@@ -119,3 +119,18 @@ def test_the_stored_sample_carries_on():
 def test_a_mistake_is_named(mistake, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         mistake()
+
+
+def test_ids_that_would_change_are_refused_or_left_out():
+    metrics, scores = jm.Metrics({"top": jm.Top("x", 2, keep="id")}), np.array([2.0, 1.0])
+    ids = np.array([2**64 - 1, 2**63], np.uint64)
+    with pytest.raises(ValueError, match=r"view\('int64'\)"):
+        metrics.update({"x": scores, "id": ids})
+    kept = jm.summarize(metrics.update({"x": scores, "id": ids.view("int64")}))["top"]["id"]
+    np.testing.assert_array_equal(kept.view("uint64"), ids)
+
+    metrics = metrics.update({"x": scores, "id": np.array([2**40 + 3, 5], np.uint64)})
+    assert jm.summarize(metrics)["top"]["id"].tolist() == [2**40 + 3, 5]
+    assert metrics.compute()["top"]["id"].tolist() == [-1, 5]
+    with jax.enable_x64(), pytest.raises(ValueError, match="uint64"):
+        jm.Metrics().log("top", {"x": scores, "id": jax.numpy.asarray(ids)}, jm.Top("x", 2, "id"))
