@@ -3,12 +3,13 @@
 It is two ordinary keys under a reserved name, so that `split`, `merge`, `reset` and checkpoints
 need no code for it. One counts the calls, for the whole run. The other holds one place, for the
 interval. Only reading differs: `compute` leaves both out, and the host gets the place decoded.
-`taps/collector.py` feeds them.
+`taps/tracing/collector.py` feeds them.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -30,6 +31,7 @@ _LOOPS_AT = _TIME_WORDS + 1
 _KEY_AT = _LOOPS_AT + _MOST_LOOPS
 _WORDS = _KEY_AT + _KEY_BYTES // 4
 _NEVER = np.uint32(2**32 - 1)  # in every word of an empty place, so that it is later than any other
+NEVER_SEEN = 2**30
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -80,15 +82,45 @@ def entries() -> list[Entry]:
     return [Entry(CALLS, Calls(), (CALLS,)), Entry(PLACE, FirstPlace(), (PLACE,))]
 
 
-def encoded(found: Array, call: Count, order: Array, loop: Sequence[Array], key: Array) -> Array:
-    """What to feed to `PLACE`: this place if `found`, or else none. `key` is from `key_words`."""
-    loop = loop[:_MOST_LOOPS]
-    numbers = [call.high, call.low, order, len(loop), *loop, *[0] * (_MOST_LOOPS - len(loop))]
-    words = jnp.concatenate([jnp.stack([jnp.uint32(number) for number in numbers]), key])
-    return jnp.where(found, words, _NEVER)
+def earliest(
+    taps: Sequence[tuple[str, int, Sequence[tuple[int, int]]]],
+    delays: jax.Array,
+    call: Count,
+    clock: jax.Array,
+    loop: Sequence[jax.Array],
+) -> jax.Array:
+    """What to feed to `PLACE`: the first place at which one of some taps saw a non-finite value.
+
+    Args:
+        taps: Each one's key, the number of taps between `clock` and its first run, and the loops
+            around it. A loop is its number of taps in one iteration, and its first index.
+        delays: For each, the number of taps from its first run to that place, or else `NEVER_SEEN`.
+        call: The number of earlier calls.
+        clock: The number of earlier taps in this call.
+        loop: The indices of the loops around all of them.
+    """
+    by_key = sorted(range(len(taps)), key=lambda at: taps[at][0])  # which decides a tie
+    names, starts, loops = zip(*(taps[at] for at in by_key), strict=True)
+    delays = delays[np.array(by_key)]
+    times = delays + np.array(starts, np.int32)
+    first = times.argmin()
+    # For each loop of each tap: the taps in one iteration of it and of the loop around it.
+    table = np.ones((len(names), 3, _MOST_LOOPS), np.int32) * np.int32([[1], [1], [0]])
+    for row, each in zip(table, loops, strict=True):
+        outer = NEVER_SEEN
+        for at, (period, start) in zip(range(len(loop), _MOST_LOOPS), each, strict=False):
+            row[:, at], outer = (period, outer, start), period
+    periods, outer_periods, firsts = jnp.asarray(table)[first]
+    indices = abs(firsts - delays[first] % outer_periods // periods)
+    indices = jnp.concatenate([*(x[None] for x in loop), indices[len(loop) :]])[:_MOST_LOOPS]
+    depths = jnp.array([min(len(loop) + len(each), _MOST_LOOPS) for each in loops], np.uint32)
+    head = jnp.stack([call.high, call.low, clock + jnp.uint32(times[first]), depths[first]])
+    key = jnp.asarray(np.stack([_key_words(key) for key in names]))[first]
+    words = jnp.concatenate([head, indices.astype(np.uint32), key])
+    return jnp.where(times[first] < NEVER_SEEN, words, _NEVER)
 
 
-def key_words(key: str) -> np.ndarray:
+def _key_words(key: str) -> np.ndarray:
     """The key's own text, since another program's state may not have that key."""
     text = key.encode(errors="backslashreplace")
     if len(text) > _KEY_BYTES:

@@ -12,7 +12,7 @@ therefore joined only when they are equally long, or when all the declared keys 
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Recipe
 
 _CHEAP_BYTES = 4096  # of one key's state and value together
-_MOST_STACKED = 2**14  # elements of a value; a larger one is measured where it lies
+MOST_STACKED = 2**14  # elements of a value; a larger one is measured where it lies
 _SHORT_STRETCH = 31  # keys, which are few enough to redo at every call
 
 
@@ -92,12 +92,7 @@ class Group:
 
     def updated(self, feeds: dict[str, Feed], over_time: bool) -> "Group":
         """The group after one tick for the given keys, or after several if `over_time`."""
-        stored = (self.layout.size, *self.recipe.metric.shape)
-        if self.arrays[WORDS].shape[-1 - len(stored) : -1] != stored:
-            raise ValueError(
-                f"The state of {next(iter(feeds))!r} was cut along an axis that it does not have. "
-                "Call split(n) before pmap or shard_map; under vmap, pass in_axes=None for it."
-            )
+        self._check_uncut(next(iter(feeds)))
         if over_time:
             return self._advanced(feeds, over_time)
         recent, last = list(self.recent), _Stretch(self, feeds)
@@ -114,6 +109,21 @@ class Group:
             return group
         return Group(group.arrays, self.layout, (*recent, last))
 
+    def followed(self, keys: Sequence[str], later: Arrays) -> "Group":
+        """The group after ticks that were measured apart, with a row for each of these keys."""
+        self._check_uncut(keys[0])
+        targets = np.array([self.layout.rows[key] for key in keys], np.int32)
+        earlier = rows.take(self.reshaped(()).arrays, targets)
+        return self._replaced([(targets, kernels.then(self.recipe, earlier, later))])
+
+    def _check_uncut(self, key: str) -> None:
+        stored = (self.layout.size, *self.recipe.metric.shape)
+        if self.arrays[WORDS].shape[-1 - len(stored) : -1] != stored:
+            raise ValueError(
+                f"The state of {key!r} was cut along an axis that it does not have. "
+                "Call split(n) before pmap or shard_map; under vmap, pass in_axes=None for it."
+            )
+
     def _is_fed_by(self, stretches: list[_Stretch]) -> bool:
         """Whether they have as many feeds as there were keys before them, so no more can follow."""
         fed = sum(len(each.feeds) for each in stretches)
@@ -125,7 +135,7 @@ class Group:
         alike = collections.defaultdict(list)
         for key in sorted(feeds, key=self.layout.rows.__getitem__):
             feed = feeds[key]
-            can_stack = feed.size <= _MOST_STACKED or self.recipe.protocol.flat
+            can_stack = feed.size <= MOST_STACKED or self.recipe.protocol.flat
             alike[feed.signature if can_stack else key].append((self.layout.rows[key], feed))
         stacks = []
         for members in alike.values():
@@ -135,15 +145,18 @@ class Group:
             stacks.append((np.array(numbers, np.int32), stackable))
         recipe, arrays = self.recipe, self.reshaped(()).arrays
         if len(stacks) > 1 and is_measured(recipe.metric):  # so that the merge compiles only once
-            targets = np.concatenate([index for index, _ in stacks])
+            keys = [self.layout.entries[row].key for index, _ in stacks for row in index]
             parts = [kernels.measure(recipe, over_time, stackable) for _, stackable in stacks]
-            new = [(targets, kernels.then(recipe, rows.take(arrays, targets), rows.joined(parts)))]
-        else:
-            new = [
+            return self.followed(keys, rows.joined(parts))
+        return self._replaced(
+            [
                 (index, kernels.advance(recipe, over_time, rows.take(arrays, index), stackable))
                 for index, stackable in stacks
             ]
-        arrays = rows.replaced(arrays, new)
+        )
+
+    def _replaced(self, new: Sequence[tuple[np.ndarray, Arrays]]) -> "Group":
+        arrays = rows.replaced(self.reshaped(()).arrays, new)
         arrays = Group(arrays, self.layout).reshaped(self.batch_shape).arrays
         return Group(sharded_like(arrays, self.arrays) if self.batch_shape else arrays, self.layout)
 

@@ -103,6 +103,22 @@ def then(recipe: Recipe, earlier: Arrays, later: Arrays) -> Arrays:
     return in_place_of(vmap_over(recipe.then, _row_rank(earlier))(earlier, later), earlier)
 
 
+@compiled(0)
+def total(recipe: Recipe, arrays: Arrays) -> Arrays:
+    """Merges the first axis away, in any order and with no loop."""
+    while (length := len(arrays[WORDS])) > 1:
+        half = length // 2
+        first, second, odd = (
+            jax.tree.map(lambda x, part=part: x[part], arrays)
+            for part in (slice(half), slice(half, 2 * half), slice(2 * half, None))
+        )
+        pairs = vmap_over(recipe.then, _row_rank(first))(first, second)
+        arrays = jax.lax.optimization_barrier(
+            jax.tree.map(lambda *x: jnp.concatenate(x), pairs, odd)
+        )
+    return jax.tree.map(lambda array: array[0], arrays)
+
+
 @compiled(0, 1)
 def split(recipe: Recipe, n: int, arrays: Arrays) -> Arrays:
     rank = _row_rank(arrays)

@@ -3,7 +3,7 @@
 import copy
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -137,7 +137,13 @@ class Metrics:
         {'best': 7.0, 'loss': 3.0}
         """
         inputs = flatten_inputs(value, mask, keys.as_key(key))
-        state = _with_entries(self, _logged_entries(self, keys.as_key(key), inputs, metric))
+        if metric is None:
+            layouts = layouts_of(self)
+            new = [name for name in inputs if not any(name in each.readers for each in layouts)]
+            entries = [layout.entry_for(name, Mean(), "") for name in new]
+        else:
+            entries = logged_entries(keys.as_key(key), inputs, metric)
+        state = with_entries(self, entries)
         return state._updated(inputs, over_time=False)
 
     def declare(self, more: Any) -> "Metrics":
@@ -146,7 +152,7 @@ class Metrics:
         >>> jm.summarize(jm.Metrics().declare({"steps": jm.Counter()}))
         {'steps': 0}
         """
-        return _with_entries(self, *_declared(more))
+        return with_entries(self, *_declared(more))
 
     def reset(self, *, lifetime: bool = False) -> "Metrics":
         """Clears interval metrics and all non-finite counts; lifetime metrics too if asked.
@@ -229,15 +235,10 @@ class Metrics:
         return Metrics(_groups=groups, _keys=self._keys)
 
     def _updated(self, inputs: dict[str, Feed], over_time: bool) -> "Metrics":
-        if not self._is_plain:
-            raise ValueError(
-                f"Cannot feed {', '.join(map(repr, list(inputs)[:3]))} to a state with leading "
-                f"axes {self.batch_shape}. Update it inside pmap, vmap or shard_map, or call "
-                "combine() first."
-            )
+        require_plain(self, inputs)
         feeds = route(layouts_of(self), inputs, over_time)
-        new = {name: self._groups[name].updated(each, over_time) for name, each in feeds.items()}
-        return Metrics(_groups=self._groups | new, _keys=self._keys)
+        groups = (self._groups[name].updated(each, over_time) for name, each in feeds.items())
+        return with_groups(self, groups)
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
@@ -254,6 +255,22 @@ def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
 def from_groups(groups: Iterable[Group], formulas: Formulas = ()) -> Metrics:
     named = {group.layout.name: group for group in groups}
     return Metrics(_groups=named, _keys=_Keys.of(named, formulas))
+
+
+def with_groups(metrics: Metrics, groups: Iterable[Group]) -> Metrics:
+    """The state with new arrays for some of its groups."""
+    new = {group.layout.name: group for group in groups}
+    return Metrics(_groups=metrics._groups | new, _keys=metrics._keys)
+
+
+def require_plain(metrics: Metrics, fed: Iterable[str]) -> None:
+    """Raises for a state that cannot be fed."""
+    if not metrics._is_plain:
+        raise ValueError(
+            f"Cannot feed {', '.join(map(repr, list(fed)[:3]))} to a state with leading axes "
+            f"{metrics.batch_shape}. Update it inside pmap, vmap or shard_map, or call combine() "
+            "first."
+        )
 
 
 def formulas_of(metrics: Metrics) -> Formulas:
@@ -305,31 +322,20 @@ def _readings(group: Group) -> Readings | first_nonfinite.PlaceReadings:
 
 def locating(metrics: Metrics) -> Metrics:
     """The state with the keys that `collect(locate=True)` feeds."""
-    return _with_entries(metrics, first_nonfinite.entries())
+    return with_entries(metrics, first_nonfinite.entries())
 
 
-def declared_for(metrics: Metrics, key: keys.Key, value: Any, metric: Metric | None) -> Metrics:
-    """The state with the keys that `log` would declare."""
-    name = keys.as_key(key)
-    inputs = flatten_inputs(value, None, name)
-    return _with_entries(metrics, _logged_entries(metrics, name, inputs, metric))
-
-
-def _logged_entries(
-    metrics: Metrics, key: str, inputs: dict[str, Feed], metric: Metric | None
-) -> list[Entry]:
-    if metric is None:
-        layouts = layouts_of(metrics)
-        new = [name for name in inputs if not any(name in each.readers for each in layouts)]
-        return [layout.entry_for(name, Mean(), "") for name in new]
-    entries = [layout.entry_for(name, metric, "") for name in inputs]
+def logged_entries(key: str, names: Collection[str], metric: Metric) -> list[Entry]:
+    """What `log` declares for the values of these full names, which were given under `key`."""
+    entries = [layout.entry_for(name, metric, "") for name in names]
     # A metric whose sources are the full names of what was given reads just those.
-    if all(entry.sources == (entry.key,) or {*entry.sources} == {*inputs} for entry in entries):
+    if all(entry.sources == (entry.key,) or {*entry.sources} == {*names} for entry in entries):
         return entries
     return [layout.entry_for(key, metric, parent=key, own=keys.join(key, "value"))]
 
 
-def _with_entries(metrics: Metrics, entries: list[Entry], formulas: Formulas = ()) -> Metrics:
+def with_entries(metrics: Metrics, entries: list[Entry], formulas: Formulas = ()) -> Metrics:
+    """The state with these keys, of which the new ones are empty."""
     old = {group.recipe: group for group in groups_of(metrics)}
     entries = [x for x in entries if not any(x in group.layout for group in old.values())]
     if not (entries or formulas):

@@ -13,22 +13,26 @@ def route(
 ) -> dict[str, dict[str, Feed]]:
     """The feeds for each key, under the name of its group."""
     feeds: dict[str, dict[str, Feed]] = {}
-    readers = []
-    for source in inputs:  # first, since an unknown name is often why another one is missing
-        found = [(at, entry) for at in layouts for entry in at.readers.get(source, ())]
-        if not found:
-            raise KeyError(_explain_unknown(source, layouts))
-        readers += found
+    # First, since an unknown name is often why another one is missing.
+    readers = [reader for source in inputs for reader in readers_of(layouts, source)]
     for layout, entry in readers:
         group = feeds.setdefault(layout.name, {})
         if entry.key not in group:
-            group[entry.key] = _feed(entry, inputs, over_time)
+            group[entry.key] = feed_of(entry, inputs, over_time)
     if over_time and not _common_ticks(feeds):
         return {}
     return feeds
 
 
-def _feed(entry: Entry, inputs: Mapping[str, Feed], over_time: bool) -> Feed:
+def readers_of(layouts: Sequence[Layout], source: str) -> list[tuple[Layout, Entry]]:
+    """The keys that read a name, of which there must be one."""
+    found = [(layout, entry) for layout in layouts for entry in layout.readers.get(source, ())]
+    if not found:
+        raise KeyError(_explain_unknown(source, layouts))
+    return found
+
+
+def feed_of(entry: Entry, inputs: Mapping[str, Feed], over_time: bool) -> Feed:
     if missing := [source for source in entry.sources if source not in inputs]:
         raise KeyError(
             f"Key {entry.key!r} reads {' and '.join(map(repr, entry.sources))}, but "

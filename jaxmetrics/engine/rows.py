@@ -24,9 +24,11 @@ def take(arrays: Arrays, rows: np.ndarray) -> Arrays:
     return jax.tree.map(lambda array: _pick([array], rows), arrays)
 
 
-def joined(parts: Sequence[Arrays]) -> Arrays:
+def joined(parts: Sequence[Arrays], axis: int = 0) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
     # Without the barrier, XLA may fuse what made all the parts into one slowly compiled kernel.
-    return jax.tree.map(lambda *x: lax.concatenate(x, 0), *lax.optimization_barrier(parts))
+    return jax.tree.map(lambda *x: lax.concatenate(x, axis), *lax.optimization_barrier(parts))
 
 
 def replaced(arrays: Arrays, new: Sequence[tuple[np.ndarray, Arrays]]) -> Arrays:

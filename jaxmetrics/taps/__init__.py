@@ -17,7 +17,8 @@ jaxpr again with a `Metrics` state carried to every tap. The hard part is that `
 
 from jaxmetrics.taps.calls import tap, tap_grad
 from jaxmetrics.taps.collection import collect
+from jaxmetrics.taps.models.instrumentation import instrument
 from jaxmetrics.taps.models.optimizers import watch
 from jaxmetrics.taps.scopes import scope
 
-__all__ = ["collect", "scope", "tap", "tap_grad", "watch"]
+__all__ = ["collect", "instrument", "scope", "tap", "tap_grad", "watch"]

@@ -79,7 +79,8 @@ def tap_grad(
     Args:
         key: Where to log. A key that the state lacks is declared.
         value: An array or a tree of arrays. Leaves that are not floats have no gradient.
-        metric: As in `tap`, but it cannot have sources.
+        metric: What to measure. By default, what is declared for the key, or else `Magnitude()`.
+            For a metric with sources, pass a dict with one float array, and any codes beside it.
         mask: As in `tap`, and so is `by_iteration`.
 
     Example:
@@ -95,20 +96,29 @@ def tap_grad(
     parent = keys.as_key(key)
     paths, structure = jax.tree.flatten_with_path(value, lambda x: isinstance(x, Masked | Weighted))
     leaves = [leaf for _, leaf in paths]
-    if has_sources(metric) or any(isinstance(leaf, Masked | Weighted) for leaf in leaves):
+    if any(isinstance(leaf, Masked | Weighted) for leaf in leaves):
         raise TypeError(
-            f"tap_grad of {parent!r} takes plain arrays and a metric without sources. Pass mask= "
-            "in place of Masked, and by_iteration=True in place of By."
+            f"tap_grad of {parent!r} takes plain arrays. Pass mask= in place of Masked."
         )
     flags = None if mask is None else as_flags(as_numbers(f"The mask of {parent!r}", mask))
     names = [keys.join(parent, *map(_name, path)) for path, _ in paths]
+    floats = [at for at, leaf in enumerate(leaves) if _has_gradient(leaf)]
+    if has_sources(metric) and len(floats) > 1:
+        raise TypeError(
+            f"tap_grad of {parent!r} got several float arrays for one metric, but their gradients "
+            "come at different times. Give each array a key of its own."
+        )
     # The backward pass meets the last one first, and so logs them in sorted order.
-    for at in sorted(range(len(names)), key=names.__getitem__, reverse=True):
-        if isinstance(leaves[at], jax.Array) and jnp.issubdtype(leaves[at].dtype, jnp.inexact):
-            given = leaves[at] if flags is None else Masked(leaves[at], flags)
-            made = Tap.of(names[at], given, metric=metric, by_iteration=bool(by_iteration))
-            leaves[at] = bind_tap_grad(*made)
+    for at in sorted(floats, key=names.__getitem__, reverse=True):
+        name, given = (parent, value) if has_sources(metric) else (names[at], leaves[at])
+        given = given if flags is None else Masked(given, flags)
+        options = {"metric": metric, "by_iteration": bool(by_iteration), "is_gradient": True}
+        leaves[at] = bind_tap_grad(*Tap.of(name, given, leaves[at], **options))
     return jax.tree.unflatten(structure, leaves)
+
+
+def _has_gradient(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _name(step: Any) -> str:
@@ -123,15 +133,10 @@ def tap_with(key: str, value: Any, **options: Any) -> None:
         bind_tap(made, operands)
 
 
-def tap_declared(
-    key: str, values: Any, declaration: Any, check: Callable[[int], None] | None = None
-) -> None:
-    """Taps one `update` of a tree of metrics under `key`, so that they can share sources.
-
-    While tracing, `check` is told how many calls the `vmap`s inside `collect` make of this one.
-    """
+def tap_declared(key: str, values: Any, declaration: Any, _: Any = None) -> None:
+    """Taps one `update` of a tree of metrics under `key`, so that they can share sources."""
     if collecting.value:
-        tap_with(key, values, declaration=declaration, check_lanes=check)
+        tap_with(key, values, declaration=declaration)
 
 
 def on_collected(name: str, function: Callable[..., Metrics], *args: Any, **kwargs: Any) -> bool:

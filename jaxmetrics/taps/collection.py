@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import flax
+import jax
+
 from jaxmetrics.core import keys
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.taps.taps import several_keys
@@ -16,8 +19,8 @@ def collect(
 ) -> Callable[..., tuple[Result, Metrics]]:
     """Turns a function with taps into one that takes a `Metrics` state and returns it updated.
 
-    The function's results, gradients, random draws and callbacks stay as they were. The state is
-    carried through its loops, so memory does not grow with their length. Put `jit`, and any `vmap`
+    The function's results, gradients, random draws and callbacks stay as they were. Its loops
+    take bounded memory, however long they are. Put `jit`, and any `vmap`
     over seeds, around `collect`. See `tap`, and `Reporter.stream_taps` for reports from inside.
 
     Args:
@@ -27,9 +30,9 @@ def collect(
             value. `summarize` and reports show it under `"_first_nonfinite"`, as its `key`, the
             number of earlier calls with `locate` (`call`), and the index of each loop around the
             tap, outermost first (`loop`).
-        skip: A key, or several. Taps at or under them are dropped, and cost nothing. Keys that
-            the state already has stay in it, so a step that skips can share a state with one that
-            does not.
+        skip: A key or pattern such as `"**/output_grad"`, or several. Taps at or under them are
+            dropped, and cost nothing. Keys that the state already has stay in it, so a step that
+            skips can share a state with one that does not.
 
     Returns:
         The function `(metrics, *args, **kwargs) -> (f's result, metrics)`. It declares every
@@ -52,7 +55,13 @@ def collect(
         raise TypeError(f"collect got {f!r:.80}. Write collect(f)(metrics, *args).")
     skipped = several_keys(skip)
     # Only now, so that a JAX whose internals have moved still runs a model that has taps.
-    from jaxmetrics.taps.tracing.collected import collected_call
+    try:
+        from jaxmetrics.taps.tracing.collected import collected_call
+    except ImportError as error:
+        raise RuntimeError(
+            f"collect does not work with JAX {jax.__version__} and flax {flax.__version__}. "
+            "Upgrade jaxmetrics, or install the versions that its manual names."
+        ) from error
 
     def collected(metrics: Metrics, /, *args: Any, **kwargs: Any) -> tuple[Result, Metrics]:
         if not isinstance(metrics, Metrics):

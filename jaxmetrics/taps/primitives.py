@@ -11,6 +11,7 @@ elements of the batch (lanes) the tap really ran. The parameters are:
     guards: The number of guards.
     lanes: The sizes of the axes that `vmap`s have put before the values.
     idles: Whether even a scalar guard may be false, as in equinox's loops.
+    placement: Added last, inside a `shard_map`; see `meshes.py`.
 """
 
 import dataclasses
@@ -97,7 +98,6 @@ def _tap_transpose(*_: Any, tap: Any, **params: Any) -> NoReturn:
 
 def _tap_batch(axis: Any, operands: Sequence, dims: Sequence, **params: Any) -> tuple[list, list]:
     """JAX calls this for constants too, which count once for each lane."""
-    params["tap"].check_batchable()
     return _bind_with_lanes(tap_p, axis, operands, dims, params), []
 
 
@@ -109,8 +109,12 @@ def _bind_with_lanes(
             return operand
         return batching.bdim_at_front(operand, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
 
+    tap = params["tap"]  # None, once it is dropped
+    tap = tap and tap.batched(axis.size, dims[params["guards"] :])
     operands = list(map(widened, range(len(operands)), operands, dims))
-    return primitive.bind(*operands, **params | {"lanes": (axis.size, *params["lanes"])})
+    return primitive.bind(
+        *operands, **params | {"tap": tap, "lanes": (axis.size, *params["lanes"])}
+    )
 
 
 tap_p.multiple_results = True

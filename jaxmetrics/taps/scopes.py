@@ -29,6 +29,10 @@ class _Prefix(Note):
     pass
 
 
+class _Remembered(_Prefix):
+    """The scopes in which a pullback was made. It may well be called in some of them again."""
+
+
 _Kind = TypeVar("_Kind", bound=Note)
 
 
@@ -63,5 +67,17 @@ def notes(names: NameStack, kind: type[_Kind]) -> list[_Kind]:
     return list(dict.fromkeys(each.name for each in names.stack if isinstance(each.name, kind)))
 
 
+def remembered(names: NameStack) -> NameStack | None:
+    """The scopes on a name stack, if it has any, for equations that will run somewhere else."""
+    prefix = prefix_of(names, "")
+    return NameStack().extend(_Remembered(prefix)) if prefix else None
+
+
 def prefix_of(names: NameStack, outer: str) -> str:
-    return keys.join(outer, *map(str, notes(names, _Prefix)))
+    """The prefix `outer`, followed by the scopes on a name stack."""
+    for note in notes(names, _Prefix):
+        parts, entered = note.split("/"), iter(outer.split("/"))
+        while isinstance(note, _Remembered) and parts and parts[0] in entered:
+            del parts[0]
+        outer = keys.join(outer, *parts)
+    return outer

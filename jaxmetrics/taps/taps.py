@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import inspect
-import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core import keys
+from jaxmetrics.core import keys, patterns
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import resolve
-from jaxmetrics.engine.layout import Entry
-from jaxmetrics.engine.metrics import Metrics, declared_for, entries_of, layouts_of
-from jaxmetrics.engine.values import Input, Leading, Masked, as_numbers, flatten_inputs
+from jaxmetrics.engine.feeds import Feed
+from jaxmetrics.engine.layout import Entry, entry_for
+from jaxmetrics.engine.metrics import Metrics, layouts_of, logged_entries
+from jaxmetrics.engine.routing import feed_of, readers_of
+from jaxmetrics.engine.values import Leading, Masked, as_numbers, flatten_inputs
 from jaxmetrics.stats.by import By
+from jaxmetrics.stats.magnitude import Magnitude
 
 _ITERATION = "iteration"  # the source from which `by_iteration`'s `By` reads its codes
 
@@ -31,10 +33,44 @@ class Lanes(NamedTuple):
 
 
 class Watched(NamedTuple):
-    """What `collect` must know about the `watch` that made a tap, in order to warn."""
+    """What `collect` must know about the `watch` that made a tap.
 
-    identity: Hashable  # differs between watches of different things
-    assumed_cut: tuple[Hashable, ...]  # mesh axes along which it took every array to be sharded
+    Attributes:
+        identity: Differs between watches of different things, which get different keys.
+        check: Is told the local shape and spec of each input of the `shard_map`s around the tap.
+    """
+
+    identity: Hashable
+    check: Callable[[list[tuple[tuple[int, ...], jax.P]]], None] | tuple = ()
+
+
+class Reader(NamedTuple):
+    """A declared key that a tap feeds.
+
+    Attributes:
+        name: By which to tell the user of it.
+        names: For each of its sources that the tap has, the tap's name for that value.
+        is_layered: Whether it is a `By` that the tap declared, to keep iterations apart.
+    """
+
+    entry: Entry
+    name: str
+    names: dict[str, str]
+    is_layered: bool
+
+    @property
+    def unlayered(self) -> Entry:
+        """What it measures in one iteration."""
+        key, metric, sources = self.entry.key, self.entry.metric, self.entry.sources
+        return Entry(key, vars(metric)["metric"], sources[:-1]) if self.is_layered else self.entry
+
+    def feed(
+        self, entry: Entry, inputs: Mapping[str, Feed | Masked], layer: jax.Array | int
+    ) -> Feed:
+        """The checked feed of `entry` or `unlayered`, from the tap's values by name."""
+        values = {source: inputs[name] for source, name in self.names.items()}
+        iteration = {f"{entry.key}/{_ITERATION}": layer} if self.is_layered else {}
+        return feed_of(entry, flatten_inputs(values | iteration), over_time=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,30 +83,46 @@ class Tap:
         rebuild: Makes a dict of the values, by name, from the primitive's operands.
         line: The file and line of the user's call.
         metric: As in `tap`, and so is `by_iteration`.
+        loops: For each scan around the tap, innermost first, whether to keep its iterations apart.
+            Those that are kept apart give one axis together. Any further scans are pooled.
         declaration: A tree of metrics to declare under `key`, in place of `metric`.
-        check_lanes: Is told the number of lanes, while tracing.
-        copies: Mesh axes along which the devices hold copies of the values, which count once.
+        copies: Axes of a `shard_map` around `collect`, along which the values count only once.
         has_full_key: Whether `key` includes the scopes around the tap already.
     """
 
     key: str
     names: tuple[str, ...]
-    rebuild: Callable[..., dict[str, Any]]
+    rebuild: Callable[..., dict[str, Feed]]
     line: tuple[str, int]
     metric: Metric | None = None
     by_iteration: bool = False
+    loops: tuple[bool, ...] = ()
     declaration: Any = None
-    check_lanes: Callable[[int], None] | None = None
     copies: tuple[Hashable, ...] = ()
     watched: Watched | None = None
+    is_gradient: bool = False
     has_full_key: bool = False
 
     @classmethod
-    def of(cls, key: str, value: Any, **options: Any) -> tuple[Self, list[jax.Array]]:
-        """The tap of a value, and the operands of its primitive."""
+    def of(
+        cls, key: str, value: Any, first: jax.Array | None = None, **options: Any
+    ) -> tuple[Self, list[jax.Array]]:
+        """The tap of a value, and the operands of its primitive, which start with `first`."""
         leaves = _inputs(key, value)
-        traced, rebuild = take_traced(leaves)
-        return cls(key, tuple(sorted(leaves)), rebuild, callers_line(), **options), traced
+        sources = resolve(options["metric"]).sources if has_sources(options.get("metric")) else ()
+        if list(leaves) == [""] and len(sources) == 1 and keys.as_key(sources[0]) != key:
+            leaves = {keys.as_key(sources[0]): leaves[""]}
+        operands, rebuild = take_traced((first, leaves))
+
+        def rebuild_leaves(*arguments: Any) -> dict[str, Feed]:
+            return rebuild(*arguments)[1]
+
+        return cls(key, tuple(sorted(leaves)), rebuild_leaves, callers_line(), **options), operands
+
+    @property
+    def apart(self) -> tuple[bool, ...]:
+        """`loops`, also for `by_iteration`."""
+        return (True,) if self.by_iteration else self.loops
 
     @property
     def keys(self) -> list[str]:
@@ -84,63 +136,82 @@ class Tap:
         constants = [np.asarray(x).tolist() for x in jax.tree.leaves(self.rebuild(None))]
         return f"{self.keys}{constants or ''}"
 
-    def check_batchable(self) -> None:
-        pass
+    def batched(self, size: int, dims: Sequence[int | None]) -> Self:
+        """The tap under one more `vmap`, which maps these axes of its operands."""
+        return self
 
     def under(self, prefix: str) -> Self:
         if self.has_full_key or not prefix:
             return self
         return dataclasses.replace(self, key=keys.join(prefix, self.key), has_full_key=True)
 
-    def without(self, skip: Sequence[str]) -> Self | None:
-        """The tap of the values that are not at or under these keys, if there are any."""
+    def without(self, is_dropped: Callable[[str], bool]) -> Self | None:
+        """The tap of the values whose keys are not dropped, if there are any."""
         if self._has_sources:
-            return None if under_any(self.key, skip) else self
-        names = tuple(x for x in self.names if not under_any(keys.join(self.key, x), skip))
+            return None if is_dropped(self.key) else self
+        names = tuple(x for x in self.names if not is_dropped(keys.join(self.key, x)))
         if names == self.names:
             return self
-        declaration = _pruned(self.key, self.declaration, skip)
+        declaration = _pruned(self.key, self.declaration, is_dropped)
         return dataclasses.replace(self, names=names, declaration=declaration) if names else None
 
-    def declare(self, metrics: Metrics, iterations: int | None) -> Metrics:
-        """The state with this tap's keys. `iterations` is the length of `by_iteration`'s scan."""
-        if self.declaration is not None:
-            return metrics.declare({self.key: self.declaration})
-        outline = dict.fromkeys(self.names, 0)
-        if iterations is None:
-            return declared_for(metrics, self.key, outline.get("", outline), self.metric)
-        for key in self.keys:
-            metric = _by_iteration(key, self.metric, iterations, entries_of(metrics).get(key))
-            metrics = declared_for(metrics, key, {_ITERATION: 0}, metric)
-        return metrics
+    def entries(
+        self, known: Mapping[str, Entry], read: Container[str], iterations: int | None
+    ) -> list[Entry]:
+        """The keys to declare, beside the `known` ones and the names that those `read`.
 
-    def readers(self, metrics: Metrics) -> dict[str, str]:
-        """Each declared key that this tap feeds, and the key by which to tell the user of it."""
-        found = {}
-        for source in map(self._source, self.names):
-            for layout in layouts_of(metrics):
-                for entry in layout.readers.get(source, ()):
-                    is_own = keys.is_under(entry.key, self.key)
-                    found[entry.key] = entry.key if is_own else source
-        return found
+        `iterations` is the number that the tap keeps apart, if it keeps any.
+        """
+        default = Magnitude() if self.is_gradient else Mean()
+        if iterations is not None:
+            metrics = {
+                x: _layered(x, self.metric, default, iterations, known.get(x)) for x in self.keys
+            }
+            return [entry_for(key, by, key, own=f"{key}/value") for key, by in metrics.items()]
+        names = [keys.join(self.key, name) for name in self.names]
+        if self.metric is not None:
+            return logged_entries(self.key, names, self.metric)
+        return [entry_for(name, default, "") for name in names if name not in read]
 
-    def apply(self, metrics: Metrics, operands: Sequence, lanes: Lanes, iteration: Any) -> Metrics:
-        """One tick of this tap's keys."""
-        if self.check_lanes is not None:
-            self.check_lanes(math.prod(lanes.shape))
-        leaves = _with_lanes(self.rebuild, operands, lanes)
-        values = [(self._source(name), leaves[name]) for name in self.names]
-        if self.by_iteration:
-            values += [(f"{key}/{_ITERATION}", iteration) for key in self.keys]
-        return metrics.update(keys.unique(values))
+    def readers(self, metrics: Metrics) -> list[Reader]:
+        """The declared keys that this tap feeds."""
+        layouts, found = layouts_of(metrics), {}
+        layered = set(self.keys) if any(self.apart) else set()
+        for name in self.names:
+            source = keys.join(self.key, name)
+            sources = [source]
+            if source in layered:  # its own `By` reads it by a longer name than other keys do
+                others = sources if any(source in each.readers for each in layouts) else []
+                sources = [f"{source}/value", *others]
+            for each in sources:
+                for _, entry in readers_of(layouts, each):
+                    shown = entry.key if keys.is_under(entry.key, self.key) else source
+                    reader = Reader(entry, shown, {}, entry.key in layered)
+                    found.setdefault(entry.key, reader).names[each] = name
+        return list(found.values())
+
+    def roles(self, operands: Sequence[object]) -> dict[str, Feed]:
+        """Shows which operands are each name's value and masks, given a stand-in for each."""
+        return self.rebuild(operands)
+
+    def inputs(self, operands: Sequence[jax.Array], lanes: Lanes) -> dict[str, Any]:
+        """The values by name, with the lanes as leading axes, masked to the lanes that ran."""
+        if not (lanes.shape or lanes.masks):
+            return self.rebuild(operands)
+        leaves = self.rebuild(operands, lambda x: np.broadcast_to(x, lanes.shape + x.shape))
+        # A mask or weight that was a scalar now has the lanes' axes alone.
+        scalars = {id(x): Leading(x) for x in jax.tree.leaves(leaves) if x.ndim == len(lanes.shape)}
+        masks = list(map(Leading, lanes.masks))
+
+        def in_lanes(given: Feed) -> Any:
+            aligned: Any = given.around(given.value, lambda _, array: scalars.get(id(array), array))
+            return functools.reduce(Masked, masks, aligned)
+
+        return {name: in_lanes(given) for name, given in leaves.items()}
 
     @property
     def _has_sources(self) -> bool:
         return has_sources(self.metric) and self.names != ("",)
-
-    def _source(self, name: str) -> str:
-        is_wrapped = self.by_iteration and not self._has_sources
-        return keys.join(self.key, name, "value" if is_wrapped else "")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -159,7 +230,7 @@ class StateCall:
     def __repr__(self) -> str:
         return self.name
 
-    def check_batchable(self) -> None:
+    def batched(self, size: int, dims: Sequence[int | None]) -> Self:
         raise ValueError(
             f"{self.name} is under a vmap inside collect, where the whole batch shares one state. "
             f"Put the vmap around collect, so that each seed has its own, or call {self.name} "
@@ -169,7 +240,7 @@ class StateCall:
     def under(self, prefix: str) -> Self:
         return self
 
-    def without(self, skip: Sequence[str]) -> Self:
+    def without(self, is_dropped: Callable[[str], bool]) -> Self:
         return self
 
     def apply(self, metrics: Metrics, operands: Sequence, flags: Sequence[jax.Array]) -> Metrics:
@@ -219,13 +290,18 @@ def under_any(key: str, parents: Sequence[str]) -> bool:
     return any(keys.is_under(key, parent) for parent in parents)
 
 
+def is_selected(skip: Sequence[str], key: str) -> bool:
+    """Whether a key is at or under one that fits any of the patterns."""
+    return any(patterns.selects(key, pattern) for pattern in skip)
+
+
 def several_keys(given: Any) -> tuple[str, ...]:
     """An argument that is one key or several, as a tuple."""
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
     return tuple(map(keys.as_key, given if is_several else (given,)))
 
 
-def _inputs(key: str, tree: Any) -> dict[str, Input]:
+def _inputs(key: str, tree: Any) -> dict[str, Feed]:
     """The arrays of a tree by relative key, each with all the masks and weights around it.
 
     What was one object, such as a weight of several sources, stays one.
@@ -245,33 +321,19 @@ def _inputs(key: str, tree: Any) -> dict[str, Input]:
     }
 
 
-def _with_lanes(rebuild: Callable[..., Any], operands: Sequence, lanes: Lanes) -> dict[str, Any]:
-    """The values with the lanes as leading axes of every array, masked to the lanes that ran."""
-    if not (lanes.shape or lanes.masks):
-        return rebuild(operands)
-    leaves = rebuild(operands, lambda x: np.broadcast_to(x, lanes.shape + x.shape))
-    # A mask or weight that was a scalar now has the lanes' axes alone.
-    scalars = {id(x): Leading(x) for x in jax.tree.leaves(leaves) if x.ndim == len(lanes.shape)}
-    masks = list(map(Leading, lanes.masks))
-
-    def in_lanes(given: Input) -> Any:
-        aligned: Any = given.around(given.value, lambda _, array: scalars.get(id(array), array))
-        return functools.reduce(Masked, masks, aligned)
-
-    return {name: in_lanes(given) for name, given in leaves.items()}
-
-
-def _pruned(key: str, declaration: Any, skip: Sequence[str]) -> Any:
+def _pruned(key: str, declaration: Any, is_dropped: Callable[[str], bool]) -> Any:
     if not isinstance(declaration, Mapping):
         return declaration
     full = {name: keys.join(key, keys.as_key(name)) for name in declaration}
-    kept = (name for name in declaration if not under_any(full[name], skip))
-    return {name: _pruned(full[name], declaration[name], skip) for name in kept}
+    kept = (name for name in declaration if not is_dropped(full[name]))
+    return {name: _pruned(full[name], declaration[name], is_dropped) for name in kept}
 
 
-def _by_iteration(key: str, metric: Metric | None, iterations: int, known: Entry | None) -> By:
+def _layered(
+    key: str, metric: Metric | None, default: Metric, iterations: int, known: Entry | None
+) -> By:
     if known is None:
-        return By(_ITERATION, metric or Mean(), iterations)
+        return By(_ITERATION, metric or default, iterations)
     if not (isinstance(known.metric, By) and known.metric.source == _ITERATION):
         raise ValueError(
             f"Key {key!r} is tapped with by_iteration=True, but is already declared or tapped "

@@ -30,10 +30,11 @@ WATCHED = jm.watch(optax.identity(), over=jm.Sum())
 class World:
     """What a traced program does besides computing. `draw` gives a random key.
 
-    `costly` adds `watch` and `Top`, which take long to compile.
+    `costly` adds `watch` and `Top`, which take long to compile. `has_constant` taps one.
     """
 
     costly: bool = False
+    has_constant: bool = True
     draw: object = None
     traces: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     callbacks: list = dataclasses.field(default_factory=list)
@@ -62,8 +63,9 @@ class Program(NamedTuple):
 def taps(world, by_iteration):
     def traced(x, w):
         world.traces["taps"] += 1
-        values = {"x": x + BASE, "w": w + BASE, "constant": BASE, "skipped": BASE}
-        jm.tap("a", values, jm.Sum())
+        values = {"x": x + BASE, "w": w + BASE, "skipped": BASE}
+        jm.tap("a", values | ({"constant": BASE} if world.has_constant else {}), jm.Sum())
+        jm.tap("in_order", x + BASE, jm.Window(2**12, reduce="sum"))
         jm.tap("broken", jnp.where(x == BROKEN, jnp.nan, 0), jm.Sum())
         if by_iteration:
             jm.tap("by", x + BASE, jm.Sum(), by_iteration=True)
@@ -73,12 +75,14 @@ def taps(world, by_iteration):
             jm.tap("top", {"x": x, "w": w.astype(int)}, jm.Top("x", 2, keep="w"))
         jax.debug.callback(lambda x: world.callbacks.append(float(x)), x)
         noise = jax.random.key_data(world.draw())[0] % 64 if world.draw else 0
-        x = jm.tap_grad("grad/sum", jm.tap_grad("grad/mean", x), jm.Sum())
+        x = jm.tap_grad("grad/sum", jm.tap_grad("grad/mean", x, jm.Mean()), jm.Sum())
         return (3 * x + w + 1) % 7, 0 * x + noise
 
     def plain(x, w, tally):
-        for name, value in {"x": x, "w": w, "constant": 0}.items():
-            tally.add(f"a/{name}", int(value))
+        for name, value in {"a/x": x, "a/w": w, "in_order": x}.items():
+            tally.add(name, int(value))
+        if world.has_constant:
+            tally.add("a/constant", 0)
         tally.add("broken", int(x))
         if by_iteration:
             tally.add("by", int(x))
@@ -260,6 +264,17 @@ def grad(inner):
     return traced, inner.plain
 
 
+def vjp(inner):
+    """Its pullback is called outside the scope in which it was made."""
+
+    def traced(x, w):
+        with jm.scope("s"):
+            y, pullback, rest = jax.vjp(inner.traced, x, w, has_aux=True)
+        return y, rest + sum(pullback(0 * y + 1))
+
+    return traced, scope(inner)[1]
+
+
 def jvp(inner):
     def traced(x, w):
         (y, rest), (change, _) = jax.jvp(lambda x: inner.traced(x, w), (x,), (0 * x + 1,))
@@ -323,19 +338,52 @@ def custom_vjp_recomputing(inner):
     return with_rules(inner, lambda f, *inputs: (inner.traced(*inputs), inputs), backward)
 
 
+def on_2_by_2(function, cut, checked):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    return jax.shard_map(function, mesh=mesh, in_specs=P(cut), out_specs=P(cut), check_vma=checked)
+
+
 def on_mesh(inner, cut, checked=True):
     devices = 2 ** len(cut)
 
+    def on_device(x, w):
+        return tuple(result[None] for result in inner.traced(x[0], w[0]))
+
     def traced(x, w):
-        mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
-
-        @jax.shard_map(mesh=mesh, in_specs=P(cut), out_specs=P(cut), check_vma=checked)
-        def on_device(x, w):
-            return tuple(result[None] for result in inner.traced(x[0], w[0]))
-
-        return gathered(*on_device(x + jnp.arange(devices), w + jnp.zeros(devices)))
+        mapped = on_2_by_2(anew(on_device), cut, checked)
+        return gathered(*mapped(x + jnp.arange(devices), w + jnp.zeros(devices)))
 
     return traced, spread(inner, devices)
+
+
+def mesh_of_sums(inner, checked=True):
+    """As in tensor parallelism: all devices differ, but the program gets sums along one axis.
+
+    Its twin is the same program as under plain `jit`, with a lane for each sum.
+    """
+
+    def on_device(x, w):
+        x, w = lax.psum((x[0], w[0]), "b")
+        results = inner.traced(x, w)
+        jm.tap("b", lax.psum(results[0], "a") + BASE, jm.Sum())
+        return tuple(result[None] for result in results)
+
+    def traced(x, w):
+        mapped = on_2_by_2(anew(on_device), ("a", "b"), checked)
+        halves = jnp.array([0.0, 1, 0, 1])
+        xs, rests = mapped(x * halves + jnp.array([0, 0, 1, 0]), w * halves)
+        return gathered(xs[::2], rests[::2])
+
+    def plain(x, w, tally):
+        total = sum(inner.plain(x + lane, w, tally) for lane in range(2))
+        tally.add("b", int(total))
+        return total % 7
+
+    return traced, plain
+
+
+def unchecked_mesh_of_sums(inner):
+    return mesh_of_sums(inner, checked=False)
 
 
 def mesh_of_copies(inner):
@@ -350,7 +398,13 @@ def unchecked_mesh(inner):
     return on_mesh(inner, ("a", "b"), checked=False)
 
 
-MESHES = {mesh, mesh_of_copies, unchecked_mesh}
+ON_TWO_AXES = {
+    mesh,
+    unchecked_mesh,
+    mesh_of_sums,
+    unchecked_mesh_of_sums,
+}  # which refuse a constant
+MESHES = {mesh_of_copies, *ON_TWO_AXES}
 SIDE_BY_SIDE = {vmap, vmap_of_nothing, map_in_batches, *MESHES}
 SCANS = {scan, reverse_scan}
 LOOPS = {*SCANS, while_loop, loop_on_a_ref, map_in_batches}
@@ -358,16 +412,16 @@ CUSTOM = {custom_jvp, custom_jvp_elsewhere, custom_jvp_running_twice}
 CUSTOM |= {custom_vjp, custom_vjp_recomputing}
 # Under one `grad`, these leave the true gradient, with one value for each run of the twin.
 FAITHFUL = {then, scope, jit, remat, remat_saving, cond, switch, vmap, map_in_batches, *SCANS}
-FAITHFUL |= {mesh, mesh_of_copies}
+FAITHFUL |= {mesh, mesh_of_copies, mesh_of_sums}
 LAYERS = sorted(
-    {*SIDE_BY_SIDE, *LOOPS, *CUSTOM, *FAITHFUL, grad, jvp, linearize}, key=lambda x: x.__name__
+    {*SIDE_BY_SIDE, *LOOPS, *CUSTOM, *FAITHFUL, grad, vjp, jvp, linearize}, key=lambda x: x.__name__
 )
 
 
 def has_higher_custom_derivative(layers):
     """Whether a function with a custom derivative is under several, and so is traced more often."""
     last = max((at for at, layer in enumerate(layers) if layer in CUSTOM), default=0)
-    differentiating = {grad, jvp, linearize, custom_jvp_running_twice, custom_vjp_recomputing}
+    differentiating = {grad, vjp, jvp, linearize, custom_jvp_running_twice, custom_vjp_recomputing}
     return sum(layer in differentiating for layer in layers[:last]) > 1
 
 
@@ -378,6 +432,7 @@ def named(text):
 def nested(layers, world):
     """The program of these layers, from the outermost to the innermost."""
     loops = [layer for layer in layers if layer in LOOPS]
+    world.has_constant = ON_TWO_AXES.isdisjoint(layers)
     innermost = taps(world, by_iteration=bool(loops) and loops[-1] in SCANS)
     return functools.reduce(lambda x, layer: Program(*layer(x), world), layers[::-1], innermost)
 

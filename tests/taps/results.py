@@ -3,7 +3,6 @@
 import jax
 
 import jaxmetrics as jm
-from jaxmetrics.taps.tracing import jaxprs
 
 
 def collected(f, *args, metrics=None, **options):
@@ -17,6 +16,4 @@ def results(f, *args, **options):
 
 
 def uncollected(f, *args):
-    """The result without `collect`. CI also sets JAX's upgrade flags, under which it may raise."""
-    with jaxprs.without_upgrades():
-        return jax.jit(f)(*args)
+    return jax.jit(f)(*args)

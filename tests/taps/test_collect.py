@@ -8,7 +8,6 @@ from jax import lax
 from jax.experimental import pallas
 
 import jaxmetrics as jm
-from jaxmetrics.taps.tracing import jaxprs
 from tests.taps.results import collected, results
 
 
@@ -25,8 +24,7 @@ def test_outside_collect_the_program_is_the_one_without_taps():
 
     tapped, bare = program(lambda x: jm.tap("x", x) * 2), program(lambda x: x * 2)
     assert results(tapped, 1.0) == {"x": pytest.approx(7 / 3)}
-    with jaxprs.without_upgrades():  # the experimental scan has no derivative
-        assert tapped.lower(1.0).as_text() == bare.lower(1.0).as_text()
+    assert tapped.lower(1.0).as_text() == bare.lower(1.0).as_text()
     text = object()
     assert jm.tap("x", text) is text
 
@@ -127,7 +125,7 @@ def test_memory_does_not_grow_with_the_loop():
         compiled = jax.jit(jm.collect(f)).lower(jm.Metrics(), jnp.ones(100)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(10) == temporary_bytes(1_000_000)
+    assert temporary_bytes(1_000_000) == temporary_bytes(1025) <= temporary_bytes(1024) < 2**16
 
 
 def test_jvp_of_a_loop_changes_a_ref_and_calls_back_as_often_as_without_collect():

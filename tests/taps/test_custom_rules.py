@@ -63,7 +63,7 @@ def test_a_model_draws_the_same_random_numbers(model, is_tapped):
     assert collected(grad, 2.0) == (uncollected(grad, 2.0), {"x": 2} if is_tapped else {})
 
 
-def test_a_second_derivative_of_a_rule_that_calls_its_random_function_warns():
+def test_a_second_derivative_of_a_rule_that_calls_its_random_function_is_refused():
     class Model(nn.Module):
         def noise(self):
             return jax.random.uniform(self.make_rng("noise"))
@@ -75,8 +75,8 @@ def test_a_second_derivative_of_a_rule_that_calls_its_random_function_warns():
 
     rngs = {"noise": jax.random.key(0)}
     second = jax.grad(jax.grad(lambda x: Model().apply({}, x, rngs=rngs)))
-    with pytest.warns(UserWarning, match="'x' may change the random keys.*pass them in"):
-        assert collected(second, 2.0) == (uncollected(second, 2.0), {"x": 2})
+    with pytest.raises(ValueError, match=r"'x'.*may change the random keys.*pass them in"):
+        collected(second, 2.0)
 
 
 def test_a_callback_runs_once_when_only_the_function_taps():
@@ -93,18 +93,14 @@ def test_a_callback_runs_once_when_only_the_function_taps():
     assert calls == [3]
 
 
-def test_a_tap_that_needs_a_callback_warns_and_does_not_repeat_it():
-    calls = []
-
+def test_a_tap_that_would_repeat_a_callback_is_refused():
     def ask(x):
-        return io_callback(lambda x: calls.append(x) or x, jax.typeof(x), x)
+        return io_callback(lambda x: x, jax.typeof(x), x)
 
     f = jax.custom_vjp(lambda x: jm.tap("answer", ask(x)))
     f.defvjp(lambda x: (ask(x), None), lambda _, back: (back,))
-    with pytest.warns(UserWarning, match="'answer' may be miscounted.*tap it in the caller"):
-        assert collected(jax.grad(f), jnp.float32(3))[0] == 1
-    jax.effects_barrier()
-    assert calls == [3]
+    with pytest.raises(ValueError, match=r"'answer'.*callback.*tap it in the caller"):
+        collected(jax.grad(f), jnp.float32(3))
 
 
 def test_the_point_of_the_call_is_logged_and_not_the_rule_s():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -18,7 +19,7 @@ def columns(x):
         jm.tap("x", column, jm.Sum())
         jm.tap("last", column, jm.Last())
         jm.tap("updates", 1, jm.Replicated(jm.Counter()))
-        jm.tap("copies", 1, jm.Counter())
+        jm.tap("copies", 1, jm.Counter(), mask=column[0] >= 0)
         return None, column
 
     return jax.lax.scan(step, None, x.T)[1].T
@@ -116,39 +117,80 @@ def on_a_2_by_2_mesh(f, cut="a", **options):
 
 def sizes(x):
     jm.tap("length", len(x), jm.Sum())
+    jm.tap("ones", jax.jit(jnp.ones, static_argnums=0)(len(x)), jm.Sum())
     jm.tap("steps", 1, jm.Replicated(jm.Counter()))
     return jm.tap("x", x, jm.Sum())
 
 
-def with_own_index(x):
-    jm.tap("index", jax.lax.axis_index("b") + 1, jm.Sum())
-    return sizes(x)
+def in_a_scan_under_grad(f):
+    """JAX moves the constants out of the loop, into a `shard_map` of their own."""
+    return jax.grad(lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=1)[0].sum())
 
 
-@pytest.mark.parametrize(
-    ("f", "options", "wanted"),
-    [
-        (sizes, {}, {"x": 4, "length": 4, "steps": 1}),
-        (sizes, {"cut": None}, {"x": 4, "length": 4, "steps": 1}),
-        (sizes, {"cut": ("a", "b")}, {"x": 4, "length": 4, "steps": 1}),
-        (sizes, {"check_vma": False}, {"x": 8, "length": 8, "steps": 1}),
-        (with_own_index, {}, {"x": 8, "length": 8, "steps": 1, "index": 6}),
-    ],
-)
+@pytest.mark.parametrize("options", [{}, {"cut": None}, {"check_vma": False}])
 @pytest.mark.slow
-def test_devices_that_only_repeat_each_other_count_once(f, options, wanted):
-    assert results(on_a_2_by_2_mesh(f, **options), jnp.ones(4)) == wanted
+def test_a_constant_counts_along_the_one_axis_that_varies(options):
+    found = results(in_a_scan_under_grad(on_a_2_by_2_mesh(sizes, **options)), jnp.ones(4))
+    assert found == {"x": 4, "length": 4, "ones": 4, "steps": 1}
 
 
+@pytest.mark.parametrize("metric", [jm.Counter(), jm.Summary(), jm.From("n", jm.Sum())])
+def test_a_sum_of_a_constant_is_refused_if_several_axes_vary(metric):
+    f = on_a_2_by_2_mesh(lambda x: x + jm.tap("n", len(x), metric), cut=("a", "b"))
+    with pytest.raises(ValueError, match=r"'n'.*'a' and 'b'.*axis_index\('b'\) == 0.*Replicated"):
+        results(f, jnp.ones(4))
+
+
+@pytest.mark.parametrize("checked", [True, False])
 @pytest.mark.slow
-def test_a_mask_leaves_out_copies_along_an_axis_on_which_other_values_vary():
-    def layer(x):
-        y = jax.lax.psum(x, "b")
-        jm.tap("all", y, jm.Sum())
-        jm.tap("once", y, jm.Sum(), mask=jax.lax.axis_index("b") == 0)
+def test_under_tensor_parallelism_each_value_counts_as_under_plain_jit(checked):
+    def layer(x, w, is_real):
+        part = x @ w
+        values = {"x": x, "w": w, "part": part, "gathered": lax.all_gather(part, "model")}
+        values["summed"] = lax.psum(part.sum(), ("data", "model"))
+        values["looped"] = lax.fori_loop(0, 2, lambda _, y: lax.psum(y @ w, "model")[:, :1] + x, x)
+        jm.tap("all", values, jm.Summary())
+        jm.tap("tokens", jnp.ones(len(x), int), jm.Counter(), mask=is_real)
+        jm.tap("rows", len(x), jm.Counter(), mask=lax.axis_index("model") == 0)
+        jm.tap("mean_rows", len(x))
+        jm.tap("recent", x[:, 0], jm.Window(20, reduce="count"))
+        jm.tap("by", {"value": part, "code": is_real.astype(int)}, jm.By("code", jm.Summary(), 2))
+        # Only the second device along "model" takes this branch.
+        lax.cond(w[0, 0] > 0, lambda: jm.tap("branch", x, jm.Summary()), lambda: x)
+        return part
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+    specs = {"in_specs": (P("data"), P(None, "model"), P("data")), "out_specs": P("data", "model")}
+    f = jax.shard_map(layer, mesh=mesh, check_vma=checked, **specs)
+    found = results(f, X, jnp.tile(jnp.arange(4.0), (3, 1)), np.arange(8) < 7)
+    counts = {name: each["count"] for name, each in found["all"].items()}
+    assert counts == {"x": 24, "w": 12, "part": 32, "gathered": 32, "summed": 1, "looped": 24}
+    assert [found[key] for key in ("tokens", "rows", "mean_rows", "recent")] == [7, 8, 4, 8]
+    assert (found["by"]["count"].tolist(), found["branch"]["count"]) == ([4, 28], 24)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("detour", ["cond", "while_loop"])
+@pytest.mark.slow
+def test_devices_that_take_different_ways_keep_one_clock(detour, is_inside):
+    def twice(x):
+        return jm.tap("b", jm.tap("a", x)) + 1
+
+    def f(x):
+        if detour == "cond":
+            lax.cond(x[0] == 0, twice, lambda x: x, x)
+        else:
+            lax.while_loop(lambda x: x[0] < 3, twice, x)
+        jm.tap("loss", lax.pmean(jm.tap("log", jnp.log(x)), "a"))
         return x
 
-    assert results(on_a_2_by_2_mesh(layer, cut=("a", "b")), jnp.ones(4)) == {"all": 8, "once": 4}
+    x = jnp.array([0.0, 5.0])
+    if is_inside:
+        found = results(on_a_2_by_2_mesh(f), x, locate=True)
+    else:
+        step = jax.pmap(jm.collect(f, locate=True), "a")
+        found = jm.summarize(step(jm.Metrics().split(2), x[:, None])[1].combine())
+    assert found["_first_nonfinite"]["key"] == "log"
 
 
 @pytest.mark.slow

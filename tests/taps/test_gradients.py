@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import jaxmetrics as jm
+from jaxmetrics.core.keys import flatten
 from tests.taps.results import collected, results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -64,7 +66,7 @@ def test_a_tree_with_a_mask():
 def test_by_iteration_follows_the_forward_order():
     def loss(x, scales):
         def layer(x, scale):
-            return jm.tap_grad("grad", x, by_iteration=True) * scale, None
+            return jm.tap_grad("grad", x, jm.Mean(), by_iteration=True) * scale, None
 
         return lax.scan(jax.checkpoint(layer), x, scales)[0]
 
@@ -77,6 +79,45 @@ def test_grad_around_collect_warns():
     assert (slope, jm.summarize(metrics)) == (12, {})
 
 
-def test_a_metric_with_sources_is_refused():
-    with pytest.raises(TypeError, match=r"'grad'.*by_iteration=True in place of By"):
-        results(lambda x: jm.tap_grad("grad", x, jm.By("layer", jm.Mean(), 2)), 1.0)
+def test_by_default_it_logs_the_gradient_s_size_unless_the_key_is_declared():
+    grad = jax.grad(lambda x: jm.tap_grad("grad", x) @ jnp.array([1e4, -1e4]))
+    assert results(grad, jnp.ones(2))["grad"] == {"rms": 1e4, "max_abs": 1e4, "mean": 0, "zeros": 0}
+    assert results(grad, jnp.ones(2), metrics=jm.Metrics({"grad": jm.Min()})) == {"grad": -1e4}
+
+
+def test_a_metric_with_sources():
+    peak, by = jm.From("value", jm.Max(), transform=abs), jm.By("code", jm.Sum(), 2)
+
+    def loss(x):
+        x = jm.tap("x", jm.tap_grad("lone", x, peak), peak)
+        x = jm.tap_grad("named", {"value": x}, peak)["value"]
+        x = jm.tap_grad("by", {"code": jnp.array([1, 0, 1]), "value": x}, by)["value"]
+        return x @ jnp.array([1.0, 2.0, -7.0])
+
+    found = results(jax.grad(loss), -jnp.ones(3))
+    np.testing.assert_equal(found, {"lone": 7, "named": 7, "by": [2, -6], "x": 1})
+    with pytest.raises(TypeError, match=r"'grad' got several float arrays"):
+        results(lambda x: jm.tap_grad("grad", {"a": x, "b": x}, jm.Ratio("a", "b")), 1.0)
+
+
+def test_a_pullback_keeps_the_scopes_in_which_it_was_made():
+    probe = jax.jit(lambda x: jm.tap_grad("g", x, jm.Sum()))
+
+    def f(x):
+        with jm.scope("agent"):
+            with jm.scope("actor"):
+                actor = jax.vjp(probe, x)[1]
+            with jm.scope("critic"):
+                critic = jax.vjp(lambda x: jm.tap_grad("g", x, jm.Sum()), x)[1]
+            jax.jit(actor)(2.0)
+        critic(100.0)
+        with jm.scope("agent"), jm.scope("critic"):
+            critic(1.0)
+        with jm.scope("again"):
+            actor(5.0)
+
+    assert flatten(results(f, 1.0)) == {
+        "agent/actor/g": 2,
+        "agent/critic/g": 101,
+        "again/agent/actor/g": 5,
+    }

@@ -21,7 +21,7 @@ def test_a_function_that_was_jitted_earlier_takes_each_scope_without_a_new_trace
     def block(x):
         traces.append(x)
         with jm.scope("block"):
-            return jm.tap("out", 2 * jm.tap_grad("grad", x))
+            return jm.tap("out", 2 * jm.tap_grad("grad", x, jm.Mean()))
 
     def loss(x):
         with jm.scope("first"):
@@ -44,7 +44,7 @@ def test_the_same_name_can_be_nested_and_an_inner_collect_starts_afresh():
     def f(x):
         with jm.scope("a"), jm.scope("a"):
             inner = jm.collect(lambda: jm.tap("x", x))(jm.Metrics())[1]
-            return jm.tap_grad("grad", jm.tap("x", inner.compute()["x"] * 0 + x))
+            return jm.tap_grad("grad", jm.tap("x", inner.compute()["x"] * 0 + x), jm.Mean())
 
     assert flatten(results(jax.grad(f), 3.0)) == {"a/a/x": 3, "a/a/grad": 1}
 
@@ -119,6 +119,14 @@ def test_skip_and_scope_apply_to_watch():
     assert results(step, grads, skip=skip) == {"actor": {"optimizer": wanted}}
 
 
+def test_skip_takes_patterns():
+    def f(x):
+        jm.tap("h", {"0": {"out": x, "grad": x}, "1": {"mlp": {"grad": x}, "out": x}})
+
+    assert set(flatten(results(f, 1.0, skip="**/grad"))) == {"h/0/out", "h/1/out"}
+    assert set(flatten(results(f, 1.0, skip=["h/*/out", "*/*/m*"]))) == {"h/0/grad"}
+
+
 def test_a_name_that_skips_nothing_warns():
     with pytest.warns(UserWarning, match="skip='hiden', which no tap matches.*'hidden'"):
         assert results(lambda x: jm.tap("hidden", x), 1.0, skip="hiden") == {"hidden": 1}
@@ -157,6 +165,12 @@ def test_by_iteration_keeps_the_innermost_scan_s_iterations_apart(loop):
         np.testing.assert_allclose(found[key], wanted[key], rtol=1e-5)
 
 
+def test_other_keys_that_read_a_value_pool_its_iterations():
+    declared = jm.Metrics({"peak": jm.From("x", jm.Max(), transform=abs)})
+    found = results(lambda x: lax.map(each, x), jnp.array([[1, -5], [2, -7]]), metrics=declared)
+    np.testing.assert_equal(found, {"peak": 7, "x": [-2, -2.5]})
+
+
 def each(x):
     return jm.tap("x", x, by_iteration=True)
 
@@ -175,6 +189,10 @@ def test_by_iteration_takes_up_to_1024_iterations():
         (lambda x: lax.map(lambda x: lax.while_loop(jnp.isnan, each, x), x), "while_loop"),
         (lambda x: lax.map(each, jnp.ones(1025)), "1,025 iterations"),
         (lambda x: (lax.map(each, x), lax.map(each, x[1:])), "of 2 iterations, but already has 3"),
+        (
+            lambda x: lax.map(lambda x: lax.map(each, x, batch_size=2), jnp.ones((2, 5))),
+            "batch_size",
+        ),
         (lambda x: (jm.tap("x", x), lax.map(each, x)), "iteration.*another key"),
         (lambda x: (lax.map(each, x), jm.tap("x", x)), "iteration.*another key"),
     ],

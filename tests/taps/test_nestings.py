@@ -6,7 +6,6 @@ For a longer sweep, set JAXMETRICS_NESTINGS to the number of random programs, or
 import contextlib
 import copy
 import os
-import warnings
 
 import flax.linen as nn
 import jax
@@ -16,7 +15,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
-from jaxmetrics.taps.tracing import custom_rules, jaxprs
+from jaxmetrics.taps.tracing import custom_rules
 from tests.taps import nestings
 from tests.taps.nestings import Expected, World, named, nested
 
@@ -33,6 +32,7 @@ HARD = [
     "grad vmap cond custom_jvp_running_twice",
     "grad custom_jvp_elsewhere",
     "grad scan mesh_of_copies scope",
+    "vjp scan mesh_of_sums cond",
 ]
 SEEDS = range(*map(int, os.environ.get("JAXMETRICS_NESTINGS", "8").split(":")))
 STARTS = [(2, 1), (4, 3), (3, 0)]
@@ -44,9 +44,10 @@ def in_a_module(layers, costly=False):
 
     class Model(nn.Module):
         def __call__(self, x, w):
-            world.draw = lambda: self.make_rng("noise")
+            if not nestings.has_higher_custom_derivative(layers):  # which may be refused
+                world.draw = lambda: self.make_rng("noise")
             x, rest = nested(layers, world).traced(x, w)
-            return x, rest, jax.random.key_data(world.draw())
+            return x, rest, jax.random.key_data(self.make_rng("noise"))
 
     return lambda x, w: Model().apply({}, x, w, rngs={"noise": key}), world
 
@@ -56,12 +57,6 @@ def compiled(function, *args):
     return jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
 
 
-def reference(function, *args):
-    """The program without `collect`, which JAX's experimental implementations might refuse."""
-    with jaxprs.without_upgrades():
-        return compiled(function, *args)
-
-
 def accepted_by_jax(seed):
     """A random program that runs without `collect`: its layers, itself compiled, and its world."""
     random = np.random.default_rng(seed)
@@ -69,7 +64,7 @@ def accepted_by_jax(seed):
         layers = nestings.at_random(random, depth=3 + seed % 2)
         function, world = in_a_module(layers, costly=seed % 3 == 0)
         with contextlib.suppress(Exception):  # such as forward mode through a custom_vjp
-            return layers, reference(function, *jnp.zeros(2)), world
+            return layers, compiled(function, *jnp.zeros(2)), world
 
 
 def callbacks_of(world):
@@ -94,13 +89,10 @@ def check(layers, outside, world, monkeypatch):
         return jaxpr
 
     monkeypatch.setattr(custom_rules, "_rehearsed", uncounted)
-    prefix = "s/" * layers.count(nestings.scope)
-    skip = ["a/skipped", "optimizer/update_norm"] if world.costly else ["a/skipped"]
-    collected = jm.collect(function, locate=True, skip=[prefix + key for key in skip])
-    with warnings.catch_warnings():
-        if nestings.has_higher_custom_derivative(layers):  # the results are still compared
-            warnings.filterwarnings("ignore", ".*may change the random keys")
-        inside = compiled(collected, jm.Metrics(), *jnp.zeros(2))
+    prefix = "s/" * sum(layer in (nestings.scope, nestings.vjp) for layer in layers)
+    skip = ["**/a/skipped", "**/update_norm"] if world.costly else ["**/a/skipped"]
+    collected = jm.collect(function, locate=True, skip=skip)
+    inside = compiled(collected, jm.Metrics(), *jnp.zeros(2))
     extra = inner_world.traces - world.traces
     assert not world.traces - inner_world.traces
     assert set(extra) <= ({"taps"} if nestings.has_higher_custom_derivative(layers) else set())
@@ -123,7 +115,11 @@ def check(layers, outside, world, monkeypatch):
         firsts = expected.broken[: 1 if in_one_order else None] or [None]
         assert results.get("_first_nonfinite") in firsts
         outer, *rest = (layer for layer in layers if layer is not nestings.scope)
-        if outer is nestings.grad and nestings.FAITHFUL.issuperset(rest) and expected.runs:
+        if (
+            outer in (nestings.grad, nestings.vjp)
+            and nestings.FAITHFUL.issuperset(rest)
+            and expected.runs
+        ):
             assert flat[f"{prefix}grad/sum"] == pytest.approx(expected.gradient)
             assert flat[f"{prefix}grad/mean"] == pytest.approx(expected.gradient / expected.runs)
             if f"{prefix}by" in flat:
@@ -133,7 +129,7 @@ def check(layers, outside, world, monkeypatch):
 @pytest.mark.parametrize("text", HARD)
 def test_hard_programs(text, monkeypatch):
     function, world = in_a_module(named(text))
-    check(named(text), reference(function, *jnp.zeros(2)), world, monkeypatch)
+    check(named(text), compiled(function, *jnp.zeros(2)), world, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -155,7 +151,7 @@ def test_grad_and_seeds_around_collect(text):
 
     starts = jnp.float32(STARTS).T
     slopes, seeds = compiled(jax.vmap(jax.grad(loss, has_aux=True)), *starts)(*starts)
-    wanted = reference(jax.vmap(jax.grad(program.traced, has_aux=True)), *starts)(*starts)[0]
+    wanted = compiled(jax.vmap(jax.grad(program.traced, has_aux=True)), *starts)(*starts)[0]
     np.testing.assert_allclose(slopes, wanted, rtol=1e-6)
     results = flatten(jm.summarize(seeds))
     for seed, start in enumerate(STARTS):

@@ -1,5 +1,10 @@
 """On a JAX whose transformations may have changed, taps are right or refused."""
 
+import subprocess
+import sys
+
+import equinox  # noqa: F401  # it is checked only if it is imported, and so is linen
+import flax.linen  # noqa: F401
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,7 +12,7 @@ from jax import lax
 from jax._src import config
 
 import jaxmetrics as jm
-from jaxmetrics.taps.tracing import jaxprs, search, self_check
+from jaxmetrics.taps.tracing import internals, jaxprs, search, self_check
 from tests.taps.results import collected, results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -21,13 +26,13 @@ def tapped(x):
 
 @pytest.fixture
 def untested_jax(monkeypatch):
-    monkeypatch.setattr(self_check, "TESTED_VERSIONS", ("0.0.1",))
+    monkeypatch.setitem(self_check.TESTED_VERSIONS, "jax", ("0.0.1",))
     self_check.check.cache_clear()
 
 
 def test_the_check_compiles_nothing_and_passes(untested_jax, compiles):
     jax.eval_shape(lambda x: jm.collect(tapped)(jm.Metrics(), x), 1.0)
-    assert self_check.check.cache_info().currsize == 1
+    assert self_check.check.cache_info().currsize == 3
     assert not compiles
 
 
@@ -41,9 +46,39 @@ def test_a_jax_that_goes_around_a_guard_is_refused(
     monkeypatch.setattr(module, name, lambda *_: False)
     for _ in range(2):
         with pytest.raises(
-            RuntimeError, match=f"miscount a tap under {nesting}.*install JAX 0.0.1"
+            RuntimeError, match=f"miscount a tap under {nesting}.*install jax==0.0.1"
         ):
             results(tapped, 1.0)
+
+
+def test_a_flax_that_goes_around_its_guard_is_refused(monkeypatch):
+    results(tapped, 1.0)
+    self_check.check.cache_clear()
+    monkeypatch.setattr("flax.__version__", "9")
+    monkeypatch.setattr(internals.axes_scan, "pe", internals.axes_scan.pe._module)
+    with pytest.raises(RuntimeError, match="under linen's scan with flax 9"):
+        results(tapped, 1.0)
+
+
+def test_an_equinox_whose_loop_has_moved_is_refused(monkeypatch):
+    source_of = jaxprs.source_of
+    self_check.check.cache_clear()
+    monkeypatch.setattr("equinox.__version__", "9")
+    monkeypatch.setattr(jaxprs, "source_of", lambda f: source_of(f).replace("bounded.py", "b.py"))
+    with pytest.raises(RuntimeError, match="under equinox's bounded while_loop with equinox 9"):
+        results(tapped, 1.0)
+
+
+@pytest.mark.slow
+def test_on_a_jax_whose_internals_have_moved_only_collect_is_refused():
+    program = """
+import sys, jax, jaxmetrics as jm
+sys.modules["jax._src.hijax"] = None
+assert jax.grad(lambda x: jm.tap_grad("g", jm.tap("x", 2 * x)))(1.0) == 2
+jm.collect(abs)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "RuntimeError: collect does not work with JAX" in done.stderr
 
 
 @pytest.mark.parametrize("flag", FLAGS)

@@ -1,14 +1,19 @@
-"""The visitor that replaces each tap with an update of the state, and does the work of `locate`.
+"""The visitor that measures each tap's values, and merges what it found into the state.
 
-To locate a non-finite value, it compares the keys' non-finite counts before and after their taps.
-That is exactly what `_nonfinite` reports, and costs no second pass over the values. It compares
-once for a whole run of taps, because `Metrics` joins consecutive updates into one kernel only as
-long as nothing reads the states between them.
+A tap leaves a partial result (see `engine/partials.py`). An *open* equation, such as a call, a
+short `scan` or a `shard_map`, returns the partial results of its body, so that they are merged once
+after it. Any other is *closed*: the state is brought up to date before it, and at the end of its
+body. So a long loop takes bounded memory, and `stream_taps` sees every earlier tap.
+
+Keys whose ticks have an order are updated at once, wherever they are. They leave only a flag for
+`locate`, which finds the first non-finite value among the partial results as they are merged.
 """
 
+import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Self
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +22,53 @@ from flax import struct
 from jax.extend.core import JaxprEqn
 
 from jaxmetrics.core.exact import Count, select
-from jaxmetrics.engine import first_nonfinite, subsets
+from jaxmetrics.engine import first_nonfinite, partials, subsets
+from jaxmetrics.engine.feeds import Feed
+from jaxmetrics.engine.group import MOST_STACKED
 from jaxmetrics.engine.metrics import Metrics, entries_of, groups_of
-from jaxmetrics.taps.taps import Lanes, StateCall, Tap
+from jaxmetrics.engine.partials import Loop, Partial, Tick
+from jaxmetrics.engine.recipe import Recipe
+from jaxmetrics.taps import meshes
+from jaxmetrics.taps.taps import Lanes, Reader, StateCall, Tap
 from jaxmetrics.taps.tracing import search
-from jaxmetrics.taps.tracing.interpreter import Visitor
+from jaxmetrics.taps.tracing.interpreter import Results, Visitor
+from jaxmetrics.taps.tracing.search import Site
+
+_OPEN = {"jit", "closed_call", "core_call", "call", "remat2", "scan", "shard_map"}
+_MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 1024, 2**24
+_WHILE_LENGTH = 1024  # iterations, within which devices that leave a loop early keep one clock
+
+
+@struct.dataclass
+class Left:
+    """The partial results of a stretch of the program, and how many taps ran in it."""
+
+    partials: tuple[Partial, ...] = ()
+    taps: int = struct.field(pytree_node=False, default=0)
+
+    def then(self, later: "Left") -> "Left":
+        shifted = (each.after(self.taps) for each in later.partials)
+        return Left((*self.partials, *shifted), self.taps + later.taps)
+
+    def along(self, axis: Loop | None, repeats: int = 1) -> "Left":
+        return Left(tuple(each.along(axis) for each in self.partials), self.taps * repeats)
+
+
+class _Scan(NamedTuple):
+    """A scan around the current place."""
+
+    depth: int  # its position in `Collector.loop`
+    length: int
+    is_open: bool
+
+
+class _Waiting(NamedTuple):
+    """A small value that waits for others like it, to be measured in one kernel with them."""
+
+    tick: Tick
+    feed: Feed
+    recipe: Recipe | None  # None if the key is updated at once
+    apart: tuple[bool, ...]
 
 
 @struct.dataclass
@@ -29,117 +76,167 @@ class Collector(Visitor):
     """The state on its way through the program.
 
     Attributes:
-        loop: The index of each loop around this point, outermost first. None if no one needs them.
-        call: With `locate`, the number of earlier calls. Otherwise None, as is `taps_run`.
-        taps_run: The taps that have run in this call, except the unchecked ones.
-        before: The state ahead of the unchecked taps.
-        unchecked: The `Tap.readers` of each tap that `locate` has still to look at.
-        copies: The axes of enclosing `shard_map`s along which only one device counts.
+        call: With `locate`, the number of earlier calls. Otherwise None, as is `clock`.
+        clock: The number of taps before those in `left`. It includes the taps of branches that
+            were not taken, so that it is the same on all devices at one place in the program.
+        loop: The index of each loop around this place, outermost first.
+        left: What is not yet in `metrics`.
+        scans: Those around this place, innermost first.
+        is_open: Whether the equation around this place is.
     """
 
     metrics: Metrics
-    loop: tuple[jax.Array, ...] | None = None
     call: Count | None = None
-    taps_run: jax.Array | None = None
-    before: Metrics | None = None
-    unchecked: tuple[dict[str, str], ...] = struct.field(pytree_node=False, default=())
-    copies: frozenset[Hashable] = struct.field(pytree_node=False, default=frozenset())
+    clock: jax.Array | None = None
+    loop: tuple[jax.Array, ...] = ()
+    left: Left = Left()
+    waiting: tuple[_Waiting, ...] = struct.field(pytree_node=False, default=())
+    scans: tuple[_Scan, ...] = struct.field(pytree_node=False, default=())
+    is_open: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def locating(cls, metrics: Metrics) -> Self:
         """The collector at the start of a call with `locate`, which it has counted."""
         (calls,) = groups_of(subsets.only(metrics, [first_nonfinite.CALLS]))
         call = jax.tree.map(lambda array: array[0], subsets.unpacked(calls).state)
-        return cls(metrics.update({first_nonfinite.CALLS: 1}), (), call, jnp.uint32(0))
+        return cls(metrics.update({first_nonfinite.CALLS: 1}), call, jnp.uint32(0))
 
-    def holding(self, metrics: Metrics, **changed: Any) -> Self:
-        return dataclasses.replace(self, metrics=metrics, **changed)
+    def replace_with(self, **changed: object) -> Self:
+        return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
 
     def keys_fed_by(self, taps: Iterable[Tap | StateCall]) -> set[str]:
         fed = set() if self.call is None else {first_nonfinite.PLACE}
         for tap in taps:
-            fed.update(tap.readers(self.metrics) if type(tap) is Tap else entries_of(self.metrics))
+            if isinstance(tap, StateCall):
+                return set(entries_of(self.metrics))
+            fed.update(reader.entry.key for reader in tap.readers(self.metrics))
         return fed
 
     def enters(self, equation: JaxprEqn) -> bool:
         return search.logs(equation)
 
-    def visit(self, equation: JaxprEqn, operands: list[Any]) -> tuple[list[Any], Self]:
+    def visit(self, equation: JaxprEqn, operands: list[jax.Array]) -> Results:
         tap, count = equation.params["tap"], equation.params["guards"]
         masks = [guard for guard in operands[:count] if jax.typeof(guard).ndim]
         flags = [guard for guard in operands[:count] if not jax.typeof(guard).ndim]
         values = [jnp.asarray(value) for value in operands[count:]]
         if isinstance(tap, StateCall):
-            return [], self.settled()._called(tap, values, flags)
-        if copies := tuple(axis for axis in tap.copies if axis not in self.copies):
-            masks.append(jax.lax.axis_index(copies) == 0)
-        lanes = Lanes(equation.params["lanes"], masks)
-        if flags and equation.params["idles"]:
-            old = self.settled()
-            new = old._tapped(tap, values, lanes).settled()
-            return [], select(jnp.stack(flags).all(), new, old)
-        return [], self._tapped(tap, values, lanes)
+            current = self._merged()
+            return [], current.replace_with(metrics=tap.apply(current.metrics, values, flags))
+        placement = equation.params.get("placement", meshes.Placement())
+        if not (flags and equation.params["idles"]):
+            return [], self._tapped(tap, values, Lanes(equation.params["lanes"], masks), placement)
+        # A mask hides an idle tap's values, but it must not count as a tick either.
+        runs, old = jnp.stack(flags).all(), self._measured()
+        lanes = Lanes(equation.params["lanes"], [*masks, runs])
+        new = old._tapped(tap, values, lanes, placement)._measured()
+        return [], new.replace_with(metrics=select(runs, new.metrics, old.metrics))
+
+    def through(self, equation: JaxprEqn, rule: Callable[[Self], Results]) -> Results:
+        sites = [site for site in search.sites_of(equation) if search.logs(site.equation)]
+        is_open = self._can_stay_open(sites)
+        outer = self._measured() if is_open else self._merged()
+        scans = outer.scans
+        if equation.primitive.name == "scan":
+            scans = _Scan(len(outer.loop), equation.params["length"], is_open), *scans
+        results, inner = rule(outer.replace_with(left=Left(), scans=scans, is_open=is_open))
+        clock = outer.clock
+        if clock is not None and not is_open:
+            taps = np.uint32(sum(map(_repeats, sites)) % 2**32)
+            clock = jnp.maximum(inner.clock, clock + taps)
+        left = outer.left.then(inner.left)
+        return results, outer.replace_with(metrics=inner.metrics, clock=clock, left=left)
 
     def settled(self) -> Self:
-        if self.before is None:
-            return self
-        assert self.call is not None and self.taps_run is not None and self.loop is not None
-        order, names, keys = zip(
-            *sorted(
-                (number, name, key)
-                for number, readers in enumerate(self.unchecked)
-                for key, name in readers.items()
-            ),
-            strict=True,
-        )
-        saw = _saw_nonfinite(self.before, self.metrics, keys)
-        first, words = saw.argmax(), jnp.asarray(np.stack([*map(first_nonfinite.key_words, names)]))
-        taps_ahead = self.taps_run + jnp.array(order, jnp.uint32)[first]
-        place = first_nonfinite.encoded(saw.any(), self.call, taps_ahead, self.loop, words[first])
-        return self.holding(
-            self.metrics.update({first_nonfinite.PLACE: place}),
-            taps_run=self.taps_run + len(self.unchecked),
-            before=None,
-            unchecked=(),
-        )
+        return self._measured() if self.is_open else self._merged()
 
     def in_loop(self, first: int) -> Self:
-        return self._with_loop(lambda loop: (*loop, jnp.int32(first)))
+        return self.replace_with(loop=(*self.loop, jnp.int32(first)))
 
-    def stepped(self, by: int) -> Self:
-        return self._with_loop(lambda loop: (*loop[:-1], loop[-1] + by))
+    def stepped(self, by: int) -> tuple[Self, Left]:
+        return self.replace_with(loop=(*self.loop[:-1], self.loop[-1] + by), left=Left()), self.left
 
-    def out_of_loop(self) -> Self:
-        return self._with_loop(lambda loop: loop[:-1])
+    def after_scan(self, stacked: Left, length: int, first: int) -> Self:
+        return self.replace_with(left=stacked.along(Loop(stacked.taps, first), length))
 
-    def _with_loop(self, change: Any) -> Self:
-        return self if self.loop is None else dataclasses.replace(self, loop=change(self.loop))
+    def _can_stay_open(self, sites: Sequence[Site]) -> bool:
+        size = 0
+        for site in sites:
+            is_plain = all(each.primitive.name in _OPEN for each in site.around)
+            if isinstance(site.tap, StateCall) or not is_plain:
+                return False
+            if not 0 < _repeats(site) <= _MOST_STACKED_TICKS:
+                return False
+            recipes = (reader.unlayered.recipe for reader in site.tap.readers(self.metrics))
+            size += _repeats(site) * sum(map(partials.waiting_bytes, recipes))
+        return size <= _MOST_STACKED_BYTES
 
-    def _called(self, call: StateCall, values: Sequence[Any], flags: Sequence[Any]) -> Self:
-        return self.holding(call.apply(self.metrics, values, flags))
+    def _tapped(
+        self, tap: Tap, values: Sequence[jax.Array], lanes: Lanes, placement: meshes.Placement
+    ) -> Self:
+        layers = [scan for scan, flag in zip(self.scans, tap.apart, strict=False) if flag]
+        layer: jax.Array | int = 0
+        for scan in reversed(layers):
+            layer = layer * scan.length + self.loop[scan.depth]
+        inputs = tap.inputs(values, lanes)
 
-    def _tapped(self, tap: Tap, values: Sequence[Any], lanes: Lanes) -> Self:
-        readers = {} if self.call is None else tap.readers(self.metrics)
-        # A key's count must change only once between two comparisons, to show which tap did it.
-        is_repeat = any(readers.keys() & earlier.keys() for earlier in self.unchecked)
-        old = self.settled() if is_repeat else self
-        metrics = tap.apply(old.metrics, values, lanes, old.loop[-1] if old.loop else None)
-        if not readers:
-            return old.holding(metrics)
-        before = old.metrics if old.before is None else old.before
-        return old.holding(metrics, before=before, unchecked=(*old.unchecked, readers))
+        def waiting(reader: Reader) -> _Waiting:
+            tick = Tick(reader.entry.key, reader.name, self.left.taps)
+            own = {name: inputs[name] for name in reader.names.values()}
+            own = placement.without_copies(tap, reader, own)
+            is_stacked = not reader.is_layered or all(scan.is_open for scan in layers)
+            entry = reader.unlayered
+            if not (is_stacked and partials.waiting_bytes(entry.recipe)):
+                return _Waiting(tick, reader.feed(reader.entry, own, layer), None, ())
+            apart = tap.apart if reader.is_layered else ()
+            return _Waiting(tick, reader.feed(entry, own, layer), entry.recipe, apart)
+
+        new = [waiting(reader) for reader in tap.readers(self.metrics)]
+        in_order = {each.tick.key for each in new if each.recipe is None}
+        old = self._measured() if any(x.tick.key in in_order for x in self.waiting) else self
+        later = tuple(each for each in new if _can_wait(each.feed))
+        now = tuple(each for each in new if not _can_wait(each.feed))
+        done = old.replace_with(waiting=now)._measured()
+        return done.replace_with(waiting=old.waiting + later, left=done.left.then(Left(taps=1)))
+
+    def _measured(self) -> Self:
+        """The collector with no value waiting."""
+        alike: dict[tuple, dict[Tick, Feed]] = collections.defaultdict(dict)
+        for tick, feed, recipe, apart in self.waiting:
+            kind = feed.signature if feed.size <= MOST_STACKED else tick
+            alike[recipe, apart, kind if recipe else None][tick] = feed
+        metrics, found = self.metrics, list(self.left.partials)
+        for (recipe, apart, _), feeds in alike.items():
+            if recipe is None:
+                metrics, flags = partials.updated(metrics, feeds)
+                found += flags
+            else:
+                found.append(partials.measured(recipe, feeds, apart))
+        return self.replace_with(
+            metrics=metrics, left=Left(tuple(found), self.left.taps), waiting=()
+        )
+
+    def _merged(self) -> Self:
+        """The collector with nothing left."""
+        last = self._measured()
+        if not last.left.partials:
+            return last.replace_with(left=Left())
+        found = partials.joined(last.left.partials)
+        metrics, clock = partials.merged(last.metrics, found), last.clock
+        if last.call is not None and clock is not None:
+            place = partials.first_place(found, last.call, clock, last.loop)
+            metrics = metrics.update({first_nonfinite.PLACE: place})
+            clock += np.uint32(last.left.taps)
+        return last.replace_with(metrics=metrics, clock=clock, left=Left())
 
 
-def _saw_nonfinite(before: Metrics, after: Metrics, keys: Sequence[str]) -> jax.Array:
-    """For each of these keys, whether its non-finite count differs between two states."""
-    wanted, old = set(keys), {group.layout.name: group for group in groups_of(before)}
-    rows: list[str] = []
-    changes = []
-    for group in groups_of(after):
-        if not wanted.isdisjoint(group.layout.rows):
-            a, b = (subsets.unpacked(x).nonfinite for x in (old[group.layout.name], group))
-            differs = (a.low != b.low) | (a.high != b.high)
-            changes.append(differs.reshape(group.layout.size, -1).any(axis=1))
-            rows += group.layout.rows
-    position = {key: at for at, key in enumerate(rows)}
-    return jnp.concatenate(changes)[np.array([position[key] for key in keys])]
+def _can_wait(feed: Feed) -> bool:
+    """Outside `jit`, an array that waited might be donated meanwhile."""
+    arrays = (leaf for leaf in jax.tree.leaves(feed) if isinstance(leaf, jax.Array))
+    return feed.size <= MOST_STACKED and all(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _repeats(site: Site) -> int:
+    """How often the loops around a tap run it."""
+    loops = (each for each in site.around if each.primitive.name in ("scan", "while"))
+    return math.prod(each.params.get("length", _WHILE_LENGTH) for each in loops)

@@ -95,14 +95,15 @@ def scan(params: Params, operands: Sequence[Any], visitor: Visitor, run_body: Ru
     constants, first, inputs = jaxprs.scan_operands(params, operands)
     start, direction = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
 
-    def step(carry: tuple[Any, Visitor], row: list) -> tuple[tuple[Any, Visitor], Sequence]:
+    def step(carry: tuple[Any, Visitor], row: list) -> tuple[tuple[Any, Visitor], tuple]:
         results, visitor = run_body(params["jaxpr"], [*constants, *carry[0], *row], carry[1])
-        return (results[: len(first)], visitor.stepped(direction)), results[len(first) :]
+        visitor, left = visitor.stepped(direction)
+        return (results[: len(first)], visitor), (results[len(first) :], left)
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry = first, visitor.in_loop(start)
-    (last, visitor), outputs = jax.lax.scan(step, carry, inputs, **options)
-    return [*last, *outputs], visitor.out_of_loop()
+    (last, visitor), (outputs, left) = jax.lax.scan(step, carry, inputs, **options)
+    return [*last, *outputs], visitor.after_scan(left, params["length"], start)
 
 
 @rule_for("while")
@@ -130,12 +131,12 @@ def while_loop(
         if going.ndim:  # under vmap, a lane that has stopped keeps its values
             new = [_where(going, *pair) for pair in zip(new, old, strict=True)]
         going, inner = tested(new, inner)
-        return new, going, visitor if guard else inner.stepped(1)
+        return new, going, visitor if guard else inner.stepped(1)[0]
 
     going, visitor = tested(first, visitor)
     start = first, going, visitor.in_loop(0)
     last, _, visitor = jax.lax.while_loop(lambda carry: carry[1].any(), step, start)
-    return last, visitor.out_of_loop()
+    return last, visitor
 
 
 def _where(lanes: jax.Array, new: Any, old: Any) -> jax.Array:

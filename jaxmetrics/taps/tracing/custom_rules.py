@@ -17,7 +17,7 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p
 
-from jaxmetrics.taps.primitives import collecting, listed
+from jaxmetrics.taps.primitives import collecting, listed, refuse
 from jaxmetrics.taps.tracing import edits, jaxprs, model_state, search, taps_alone
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
@@ -64,7 +64,7 @@ def _forward(rule: Callable, function: Any, primals_of: Callable, own: _Own, *ar
     replacement, rebuild = jaxprs.trace(lambda: (rule(*args), model_state.snapshot()), unchanged)
     alone = taps_alone.sliced(original)
     is_repeat = taps_alone.are_same(alone, taps_alone.sliced(replacement, keys))
-    if not is_repeat and taps_alone.can_run(alone):
+    if not is_repeat:
         jaxprs.evaluate(taps_alone.detached(alone), [])
         replacement = _without(own, replacement)
     results, after = rebuild(_run_from(counters, replacement, keys))
@@ -82,11 +82,11 @@ def _run_from(counters: model_state.Snapshot, rule: Jaxpr, keys: frozenset[str])
     drawn = model_state.total_draws()
     results = jaxprs.evaluate(rule, [])
     if model_state.total_draws() != drawn:
-        warnings.warn(
-            f"Collecting {listed(keys)} may change the random keys that the rules of its custom "
-            "derivative draw under a second derivative. Draw the keys outside that function and "
-            "pass them in, or tap its result in the caller.",
-            stacklevel=2,
+        refuse(
+            keys,
+            "under a second derivative, since that may change the random keys that the rules of "
+            "its custom derivative draw. Draw the keys outside that function and pass them in, or "
+            "tap its result in the caller.",
         )
     return results
 

@@ -72,8 +72,7 @@ class _Call:
         if self._guards:
             return _guarded(lambda: rule(*args), visitor), []
         alone = taps_alone.sliced(jaxprs.trace(lambda: jaxprs.evaluate(self._body, operands))[0])
-        if taps_alone.can_run(alone):
-            visitor = run(taps_alone.detached(alone), [], visitor)[1]
+        visitor = run(taps_alone.detached(alone), [], visitor)[1]
         return rule(*args), jax.tree.leaves(visitor)
 
     def _own(self, args: Sequence[Any]) -> Sequence[Any]:

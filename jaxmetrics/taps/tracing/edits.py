@@ -8,14 +8,14 @@ time when JAX traces them. To carry a value to the taps, see `interpreter.py`.
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from jax.extend import core, linear_util
 
 from jaxmetrics.taps import scopes
 from jaxmetrics.taps.primitives import TAP_EFFECT, Role, tap_p, warn_too_late
-from jaxmetrics.taps.taps import under_any
+from jaxmetrics.taps.taps import is_selected
 from jaxmetrics.taps.tracing import jaxprs, search
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
@@ -60,7 +60,7 @@ class Mute(Edit):
             return dropped(equation)
         if equation.primitive is not tap_p or self.keys.isdisjoint(tap.keys):
             return equation
-        rest = None if self.keys.issuperset(tap.keys) else tap.without(tuple(self.keys))
+        rest = None if self.keys.issuperset(tap.keys) else tap.without(self.keys.__contains__)
         if rest is None:
             return None
         old = equation.params["tap"]  # without the scopes, of which more may come
@@ -76,9 +76,15 @@ class Finish(Edit):
     """
 
     skip: tuple[str, ...]
+    renamed: tuple[tuple[tuple[str, Hashable], str], ...] = ()  # by each watch's key and identity
+
+    def named(self, tap: Any) -> Any:
+        if getattr(tap, "watched", None) is None:
+            return tap
+        return dataclasses.replace(tap, key=dict(self.renamed)[tap.key, tap.watched.identity])
 
     def site(self, equation: core.JaxprEqn, tap: Any) -> core.JaxprEqn | None:
-        kept = tap.without(self.skip)
+        kept = self.named(tap).without(functools.partial(is_selected, self.skip))
         if kept is not None and equation.primitive is tap_p:
             return equation.replace(params=equation.params | {"tap": kept})
         return _too_late(equation, kept)
@@ -94,7 +100,7 @@ class _TooLate(Edit):
     quiet: tuple[str, ...]
 
     def site(self, equation: core.JaxprEqn, tap: Any) -> core.JaxprEqn | None:
-        lost = [key for key in tap.keys if not under_any(key, self.quiet)]
+        lost = [key for key in tap.keys if not is_selected(self.quiet, key)]
         if lost and equation.primitive is tap_p:
             warn_too_late(lost)
         return _too_late(equation, tap if lost else None)
@@ -141,16 +147,7 @@ def edited_equation(equation: core.JaxprEqn, edit: Edit, prefix: str = "") -> co
 
 
 def edited_params(params: jaxprs.Params, edit: Edit, prefix: str = "") -> dict[str, Any]:
-    """A primitive's parameters, with the jaxprs among them edited."""
-
-    def visit(value: Any) -> Any:
-        if jaxprs.is_jaxpr(value):
-            return edited(value, edit, prefix)
-        if isinstance(value, tuple) and any(map(jaxprs.is_jaxpr, value)):
-            return getattr(value, "_make", tuple)(map(visit, value))
-        return value
-
-    return {name: visit(value) for name, value in params.items()}
+    return jaxprs.with_bodies(params, lambda body: edited(body, edit, prefix))
 
 
 def call_edited(function: Callable[[], Any], edit: Edit, prefix: str = "") -> Any:

@@ -7,7 +7,8 @@
 | `grad` or `remat` of `while_loop` | run the whole loop a second time | that copy has no taps |
 | linen's `scan` | run its body once more, to check it | that run has no taps |
 | `grad` of a custom derivative | run the rules in place of the function | see `custom_rules.py` |
-| `grad` of `shard_map` | cut it into several, with other specs | see `shard_maps.py` |
+| `grad` of `shard_map` | cut it into several, with other specs | see `placements.py` |
+| `vjp` | give its pullback only the scopes of the caller | it keeps its own |
 
 These must act before the transformation, which is over by the time `collect` has a jaxpr. So they
 are registered around JAX's own rules. They do nothing outside `collect`, and never run a callback
@@ -22,18 +23,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax.core import axes_scan
-from jax._src import hijax
 from jax.extend import core, source_info_util
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.interpreters import partial_eval
 
+from jaxmetrics.taps import scopes
 from jaxmetrics.taps.primitives import collecting
 from jaxmetrics.taps.tracing import (
     control_flow,
     custom_rules,
+    derivatives,  # noqa: F401  # registers its rule
     edits,
+    internals,
     jaxprs,
+    layers,
     opaque,
     search,
     shard_maps,
@@ -51,13 +54,14 @@ def register() -> None:
     _guard_when_bound(scan_p, _guarded_scan)
     _guard_when_bound(while_p, _guarded_while)
     _guard_when_bound(cond_p, _guarded_cond)
-    _replace_when_bound(hijax.call_hi_primitive_p, opaque.replacement)
+    _replace_when_bound(internals.call_hi_primitive_p, opaque.replacement)
     for rules, wrapper in (
         (partial_eval.custom_partial_eval_rules, _while_linearized),
         (partial_eval.partial_eval_jaxpr_custom_rules, _while_rematerialized),
     ):
         rules[while_p] = functools.partial(wrapper, rules[while_p])
-    axes_scan.pe = _LinenTrial(axes_scan.pe)  # type: ignore[assignment]
+    internals.axes_scan.pe = _LinenTrial(internals.axes_scan.pe)  # type: ignore[assignment]
+    internals.ad.linearize = functools.partial(_linearized_in_scopes, internals.ad.linearize)
 
 
 def _replace_when_bound(primitive: core.Primitive, replacement: Callable) -> None:
@@ -88,6 +92,7 @@ def _guarded_scan(params: Params, operands: Sequence[Any]) -> Sequence[Any]:
         guard = Guard(last.flag & last.flag)  # a new value, or JAX would not carry it
         return run(body, operands, guard)[0], guard
 
+    params = layers.with_layers_marked(params)
     return control_flow.scan(params, operands, Guard(jnp.bool_(True)), run_body)[0]
 
 
@@ -148,6 +153,18 @@ def _while_rematerialized(rule: Callable, *args: Any) -> tuple[Any, ...]:
         keys = frozenset(key for site in search.sites_of(known) for key in site.tap.keys)
         copy = edits.edited_equation(copy, edits.Mute(keys))
     return known, copy, *rest
+
+
+def _linearized_in_scopes(linearize: Callable, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    primals, zeros, jaxpr, *rest = linearize(*args, **kwargs)
+    names = scopes.remembered(source_info_util.current_name_stack()) if collecting.value else None
+    if names is not None:
+        sources = (
+            x.source_info.replace(name_stack=names + x.source_info.name_stack) for x in jaxpr.eqns
+        )
+        equations = [x.replace(source_info=new) for x, new in zip(jaxpr.eqns, sources, strict=True)]
+        jaxpr = jaxprs.with_equations(jaxpr, equations, jaxpr.effects)
+    return primals, zeros, jaxpr, *rest
 
 
 class _LinenTrial:

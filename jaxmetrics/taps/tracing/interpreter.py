@@ -5,6 +5,7 @@ flag, while the user's function is being traced. `Collector` holds the state, af
 that get them through each primitive are in `control_flow.py`, `derivatives.py` and `shard_maps.py`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from jaxmetrics.taps.primitives import refuse
 from jaxmetrics.taps.tracing import jaxprs, search
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
+Results = tuple[Sequence[jax.Array], Any]  # an equation's or jaxpr's, and the visitor after it
+
 
 class Visitor:
     """What the rules need of a visitor."""
@@ -23,23 +26,27 @@ class Visitor:
     def enters(self, equation: core.JaxprEqn) -> bool:
         raise NotImplementedError
 
-    def visit(self, equation: core.JaxprEqn, operands: list[Any]) -> tuple[list[Any], Self]:
+    def visit(self, equation: core.JaxprEqn, operands: list[Any]) -> Results:
         """The results of a tap's equation, and the visitor after it."""
         raise NotImplementedError
 
+    def through(self, equation: core.JaxprEqn, rule: Callable[[Self], Results]) -> Results:
+        """The same for an equation with bodies, which `rule` runs with a given visitor."""
+        return rule(self)
+
     def settled(self) -> Self:
-        """The visitor with any work done that it had put off, so that a loop can carry it."""
+        """The visitor at the end of a body, in a form that the body can return."""
         return self
 
     def in_loop(self, first: int) -> Self:
         """The visitor on entering a loop, whose first iteration has this index."""
         return self
 
-    def stepped(self, by: int) -> Self:
-        """The visitor for the innermost loop's next iteration."""
-        return self
+    def stepped(self, by: int) -> tuple[Self, Any]:
+        """The visitor for the innermost loop's next iteration, and arrays for a scan to stack."""
+        return self, None
 
-    def out_of_loop(self) -> Self:
+    def after_scan(self, stacked: Any, length: int, first: int) -> Self:
         return self
 
 
@@ -53,13 +60,12 @@ class Guard(Visitor):
     def enters(self, equation: core.JaxprEqn) -> bool:
         return search.may_reach_taps(equation)
 
-    def visit(self, equation: core.JaxprEqn, operands: list[Any]) -> tuple[list[Any], Self]:
+    def visit(self, equation: core.JaxprEqn, operands: list[Any]) -> Results:
         params = equation.params
         more = {"guards": params["guards"] + 1, "idles": params["idles"] or self.idles}
         return jaxprs.bind(equation.replace(params=params | more), [self.flag, *operands]), self
 
 
-Results = tuple[Sequence[Any], Any]  # an equation's or jaxpr's, and the visitor after it
 Rule = Callable[[core.JaxprEqn, Sequence[Any], Any], Results]
 
 _rules: dict[str, Rule] = {}
@@ -86,7 +92,9 @@ def run(jaxpr: Jaxpr, operands: Sequence[Any], visitor: Any) -> tuple[list[Any],
         elif search.is_site(equation):
             results, visitor = visitor.visit(equation, operands)
         elif name in _rules:
-            results, visitor = _rules[name](equation, operands, visitor.settled())
+            results, visitor = visitor.through(
+                equation, functools.partial(_rules[name], equation, operands)
+            )
         elif found := [key for site in search.sites_of(equation) for key in site.tap.keys]:
             refuse_inside(name, found)
         return jaxprs.bind(equation, operands) if results is None else results

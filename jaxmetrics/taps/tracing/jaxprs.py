@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
 from jaxmetrics.taps.primitives import collecting
 from jaxmetrics.taps.taps import take_traced
+from jaxmetrics.taps.tracing import internals
 
 Jaxpr = Any  # with or without its constants, which newer versions no longer tell apart
 Params = Mapping[str, Any]
@@ -26,7 +26,7 @@ def without_upgrades() -> Iterator[None]:
     names = [name for name in UPGRADE_FLAGS if getattr(jax.config, f"jax_{name}", False)]
     with contextlib.ExitStack() as stack:
         for name in names:
-            stack.enter_context(getattr(config, name)(False))
+            stack.enter_context(getattr(internals.config, name)(False))
         try:
             yield
         except Exception as error:
@@ -110,6 +110,27 @@ def is_jaxpr(value: Any) -> bool:
 
 def bodies(equation: core.JaxprEqn) -> list[core.Jaxpr]:
     return list(core.jaxprs_in_params(equation.params))
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Those of a jaxpr and of its bodies, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in bodies(equation):
+            yield from all_equations(body)
+
+
+def with_bodies(params: Params, change: Callable[[Jaxpr], Jaxpr]) -> dict[str, Any]:
+    """A primitive's parameters, with the jaxprs among them changed."""
+
+    def visit(value: Any) -> Any:
+        if is_jaxpr(value):
+            return change(value)
+        if isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            return getattr(value, "_make", tuple)(map(visit, value))
+        return value
+
+    return {name: visit(value) for name, value in params.items()}
 
 
 def source_of(function: Any) -> str:

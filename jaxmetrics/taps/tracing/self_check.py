@@ -1,107 +1,176 @@
-"""Checks that this JAX counts taps right, if it is a version that the tests have not run on.
+"""Checks that taps count right, if a library has a version that the tests have not run on.
 
-The guards rely on how JAX implements its transformations, which any release may change. So the
-first `collect` traces a few nestings, compiles nothing, and reads from each jaxpr how often its tap
-would count.
+The guards rely on how JAX, flax and equinox work inside, which any release may change. So the first
+`collect` traces a few nestings, compiles nothing, and reads from each jaxpr how its tap counts.
 """
 
 import functools
 import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmetrics.taps.calls import tap, tap_grad
+from jaxmetrics.taps.meshes import Placement, Spread
 from jaxmetrics.taps.scopes import scope
-from jaxmetrics.taps.tracing import guards, jaxprs, search
+from jaxmetrics.taps.tracing import jaxprs, placements, search
 
-TESTED_VERSIONS = ("0.10.2", "0.12.2")
+TESTED_VERSIONS = {
+    "jax": ("0.10.2", "0.12.2"),
+    "flax": ("0.12.8", "0.12.12"),
+    "equinox": ("0.13.8",),
+}
+
+
+class _Counted(NamedTuple):
+    """How a tap counts."""
+
+    key: str = "x"
+    repeats: int = 1  # by the scans around it
+    has_lanes: bool = False  # whether a mask picks the lanes that ran
+    idles: bool = False
+    devices: tuple[str, ...] = ()  # the mesh axes along which its value differs
+
+
+_Nestings = dict[str, tuple[Callable[[], object], _Counted]]
 
 
 def require() -> None:
-    """Registers the guards, and raises if this JAX would go around them."""
-    guards.register()
+    """Raises if JAX, or a library that the program has imported, would go around the guards."""
     if type(jax.custom_vjp(abs)) is not jax.custom_vjp:
         raise RuntimeError(
             f"collect cannot count taps with jax_custom_vjp3 on in JAX {jax.__version__}. Turn "
             "that flag off, or upgrade JAX."
         )
-    if jax.__version__ not in TESTED_VERSIONS:
-        check()
+    for module in _NESTINGS:
+        if module in sys.modules and _untested(module):
+            check(module)
 
 
 @functools.cache
-def check() -> None:
-    for name, (function, expected) in _nestings().items():
+def check(module: str) -> None:
+    for name, (function, expected) in _NESTINGS[module]().items():
         try:
-            with jax.disable_jit(False):
-                found = _counts(function)
+            with (
+                jax.disable_jit(False),
+                jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+            ):
+                sites = search.logging_sites(placements.placed(jaxprs.trace(function)[0]))
+            found = list(map(_counted, sites))
             if found != [expected]:
                 raise ValueError(f"Expected the taps {[expected]}, but found {found}.")
         except Exception as error:
+            untested = _untested(module)
+            installed = " and ".join(f"{x} {sys.modules[x].__version__}" for x in untested)
+            tested = " ".join(f"{x}=={TESTED_VERSIONS[x][-1]}" for x in untested)
             raise RuntimeError(
-                f"collect would miscount a tap under {name} in JAX {jax.__version__}. Upgrade "
-                f"jaxmetrics, or install JAX {TESTED_VERSIONS[-1]}, on which it was tested."
+                f"collect would miscount a tap under {name} with {installed}. Upgrade jaxmetrics, "
+                f"or install {tested}, on which it was tested."
             ) from error
 
 
-def _counts(function: Callable[[], Any]) -> list[tuple[str, int, bool]]:
-    """Each tap's key, how often the scans around it run it, and whether a mask picks its lanes."""
-    return [
-        (
-            site.tap.key,
-            math.prod(each.params.get("length", 1) for each in site.around),
-            any(map(_has_lanes, site.equation.invars[: site.equation.params["guards"]])),
-        )
-        for site in search.logging_sites(jaxprs.trace(function)[0])
-    ]
+def _untested(module: str) -> list[str]:
+    libraries = dict.fromkeys(["jax", module.partition(".")[0]])
+    return [x for x in libraries if sys.modules[x].__version__ not in TESTED_VERSIONS[x]]
 
 
-def _has_lanes(guard: Any) -> bool:
-    return guard.aval.ndim > 0
+def _counted(site: search.Site) -> _Counted:
+    params = site.equation.params
+    return _Counted(
+        site.tap.key,
+        math.prod(each.params.get("length", 1) for each in site.around),
+        any(guard.aval.ndim for guard in site.equation.invars[: params["guards"]]),
+        params["idles"],
+        tuple(sorted(map(str, Spread.of(params.get("placement", Placement()).values).axes))),
+    )
 
 
-def _nestings() -> dict[str, tuple[Callable[[], Any], tuple[str, int, bool]]]:
-    def tapped(x: Any) -> Any:
-        return lax.sin(tap("x", x))
+def _tapped(x: jax.Array) -> jax.Array:
+    return lax.sin(tap("x", x))
 
-    def scanned(x: Any) -> Any:
-        return lax.scan(lambda y, _: (lax.mul(y, tapped(x)), None), x, length=3)[0]
 
-    def looped(x: Any) -> Any:
-        return lax.while_loop(lambda y: y > 0.5, tapped, x)
+def _grad(function: Callable) -> Callable[[], object]:
+    return lambda: jax.grad(function)(jnp.float32(1))
 
-    def stopped(x: Any) -> Any:
+
+def _vmap(function: Callable) -> Callable[[], object]:
+    return lambda: jax.vmap(function)(lax.iota(jnp.float32, 2))
+
+
+def _of_jax() -> _Nestings:
+    def scanned(x: jax.Array) -> jax.Array:
+        return lax.scan(lambda y, _: (lax.mul(y, _tapped(x)), None), x, length=3)[0]
+
+    def looped(x: jax.Array) -> jax.Array:
+        return lax.while_loop(lambda y: y > 0.5, _tapped, x)
+
+    def stopped(x: jax.Array) -> jax.Array:
         return lax.mul(x, lax.stop_gradient(looped(x)))
 
-    def scoped(x: Any) -> Any:
+    def branched(x: jax.Array) -> jax.Array:
+        return lax.cond(x > 0.5, _tapped, lax.sin, x)
+
+    def pulled_back() -> object:
         with scope("a"):
-            return jax.jit(lambda x: tap_grad("x", x))(x)
+            y, pullback = jax.vjp(jax.jit(lambda x: tap_grad("x", x)), jnp.float32(1))
+        return pullback(y)
 
-    forward, reverse = jax.custom_jvp(tapped), jax.custom_vjp(tapped)
-    forward.defjvp(lambda primals, tangents: (tapped(tapped(*primals)), *tangents))
-    reverse.defvjp(lambda x: (tapped(x), x), lambda x, back: (lax.mul(back, tapped(x)),))
+    def on_mesh(x: jax.Array) -> jax.Array:
+        def on_device(row: jax.Array) -> jax.Array:
+            return lax.psum(_tapped(lax.all_gather(row, "b")).sum(), ("a", "b"))
 
-    def grad(function: Callable) -> Callable[[], Any]:
-        return lambda: jax.grad(function)(jnp.float32(1))
+        mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+        mapped = jax.shard_map(on_device, mesh=mesh, in_specs=jax.P(("a", "b")), out_specs=jax.P())
+        return mapped(lax.broadcast(x, (4,)))
 
-    def vmap(function: Callable) -> Callable[[], Any]:
-        return lambda: jax.vmap(function)(lax.iota(jnp.float32, 2))
-
-    def branched(x: Any) -> Any:
-        return lax.cond(x > 0.5, tapped, lax.sin, x)
-
-    once = "x", 1, False
+    forward, reverse = jax.custom_jvp(_tapped), jax.custom_vjp(_tapped)
+    forward.defjvp(lambda primals, tangents: (_tapped(_tapped(*primals)), *tangents))
+    reverse.defvjp(lambda x: (_tapped(x), x), lambda x, back: (lax.mul(back, _tapped(x)),))
     return {
-        "grad of scan": (grad(scanned), ("x", 3, False)),
-        "grad of remat": (grad(jax.checkpoint(tapped)), once),
-        "grad of remat of while_loop": (grad(jax.checkpoint(stopped)), once),
-        "grad of custom_jvp": (grad(forward), once),
-        "grad of custom_vjp": (grad(reverse), once),
-        "grad of scope": (grad(scoped), ("a/x", 1, False)),
-        "vmap of cond": (vmap(branched), ("x", 1, True)),
-        "vmap of while_loop": (vmap(looped), ("x", 1, True)),
+        "grad of scan": (_grad(scanned), _Counted(repeats=3)),
+        "grad of remat": (_grad(jax.checkpoint(_tapped)), _Counted()),
+        "grad of remat of while_loop": (_grad(jax.checkpoint(stopped)), _Counted()),
+        "grad of custom_jvp": (_grad(forward), _Counted()),
+        "grad of custom_vjp": (_grad(reverse), _Counted()),
+        "grad of shard_map": (_grad(on_mesh), _Counted(devices=("a",))),
+        "vjp in a scope": (pulled_back, _Counted("a/x")),
+        "vmap of cond": (_vmap(branched), _Counted(has_lanes=True)),
+        "vmap of while_loop": (_vmap(looped), _Counted(has_lanes=True)),
     }
+
+
+def _of_linen() -> _Nestings:
+    from flax import linen
+
+    class Layer(linen.Module):
+        def __call__(self, x: jax.Array) -> tuple[jax.Array, None]:
+            tap("x", 1)
+            return x, None
+
+    def scanned() -> object:
+        return linen.scan(Layer, variable_broadcast="params", length=3)().apply({}, jnp.float32(1))
+
+    return {"linen's scan": (scanned, _Counted(repeats=3))}
+
+
+def _of_equinox() -> _Nestings:
+    from equinox.internal import while_loop
+
+    def looped(kind: str, x: jax.Array) -> jax.Array:
+        return while_loop(lambda y: y > 0.5, _tapped, x, max_steps=2, kind=kind, base=2)  # type: ignore[arg-type]
+
+    masked = _Counted(has_lanes=True, idles=True)
+    return {
+        f"equinox's {kind} while_loop": (
+            _vmap(functools.partial(looped, kind)),
+            masked._replace(repeats=n),
+        )
+        for kind, n in (("bounded", 2), ("checkpointed", 1))
+    }
+
+
+_NESTINGS = {"jax": _of_jax, "flax.linen": _of_linen, "equinox": _of_equinox}

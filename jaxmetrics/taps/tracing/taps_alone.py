@@ -5,7 +5,6 @@ out, and `Ref`s are copied.
 """
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxmetrics.taps.primitives import listed, tap_p
+from jaxmetrics.taps.primitives import refuse, tap_p
 from jaxmetrics.taps.tracing import edits, jaxprs, search
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
 
@@ -80,25 +79,14 @@ def are_same(first: Jaxpr, second: Jaxpr) -> bool:
     return same_program and all(map(is_same, first.consts, second.consts))
 
 
-def can_run(alone: Jaxpr) -> bool:
-    """Whether the taps need nothing that was left out. If they do, this warns."""
-
-    def needs_effect(jaxpr: Jaxpr) -> bool:
-        inner = (body for equation in jaxpr.eqns for body in jaxprs.bodies(equation))
-        return any(x.primitive is _left_out_p for x in jaxpr.eqns) or any(map(needs_effect, inner))
-
-    if lost := needs_effect(alone):
-        warnings.warn(
-            f"{listed(search.tapped_keys(alone))} may be miscounted. It is tapped in a function "
-            "with a custom derivative, and depends on a callback that must not run a second time. "
-            "Return the value from that function, and tap it in the caller.",
-            stacklevel=2,
-        )
-    return not lost
-
-
 def detached(alone: Jaxpr) -> Jaxpr:
     """The jaxpr with constants that take no part in any derivative, and `Ref`s of its own."""
+    if any(each.primitive is _left_out_p for each in jaxprs.all_equations(alone)):
+        refuse(
+            search.tapped_keys(alone),
+            "in a function with a custom derivative, since it depends on a callback that must not "
+            "run a second time. Return the value from that function, and tap it in the caller.",
+        )
 
     def copy(value: Any) -> Any:
         if isinstance(jax.typeof(value), jax.ref.AbstractRef):

@@ -1,0 +1,85 @@
+"""Measures a sharded value block by block, so that the devices exchange nothing.
+
+To reduce a whole sharded value takes a collective, for which every layer of a model would wait.
+Here each device measures only blocks that it holds, and their results stay sharded until the
+loop over the layers has ended.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmetrics.core.axes import compiled, vmap_over
+from jaxmetrics.engine import kernels
+from jaxmetrics.engine.feeds import Feed, prepared
+from jaxmetrics.engine.group import MOST_STACKED
+from jaxmetrics.engine.packing import WORDS, Arrays
+from jaxmetrics.engine.recipe import Recipe
+
+
+def measure(recipe: Recipe, feeds: Sequence[Feed]) -> Arrays:
+    """A row for each feed, after a leading axis for each of the value's axes that was cut."""
+    cuts = _cuts(recipe, feeds[0])
+    return _in_blocks(recipe, cuts, feeds) if cuts else kernels.measure(recipe, False, feeds)
+
+
+def gathered(rows: Arrays) -> Arrays:
+    """The rows on every device. XLA would otherwise exchange them at each level of a merge."""
+    mesh = jax.typeof(rows[WORDS]).sharding.mesh
+    if not mesh.are_all_axes_auto:
+        return rows
+    return jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
+
+
+def _cuts(recipe: Recipe, feed: Feed) -> tuple[tuple[int, int, object], ...]:
+    """The axes to cut, each with its number of blocks and its Explicit mesh axes."""
+    shape = feed.form.outer[: len(feed.form.outer) - len(recipe.metric.shape)]
+    largest = max(jax.tree.leaves(feed.value), key=lambda array: array.size)
+    if not (isinstance(largest, jax.Array) and math.prod(shape)):
+        return ()
+    sharding = jax.typeof(largest).sharding
+    mesh, cuts = sharding.mesh, []
+    # JAX does not say along which axis the compiler will shard, but most often it is the batch.
+    automatic = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    if mesh.empty and feed.size > MOST_STACKED:
+        automatic = jax.device_count()
+    for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
+        explicit = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+        count = math.gcd(size, explicit * (1 if axis else automatic))
+        if count > 1 and count % explicit == 0:
+            cuts.append((axis, count, names))
+    return tuple(cuts)
+
+
+@compiled(0, 1)
+def _in_blocks(
+    recipe: Recipe, cuts: tuple[tuple[int, int, object], ...], feeds: Sequence[Feed]
+) -> Arrays:
+    def cut(array: jax.Array) -> jax.Array:
+        array = jnp.broadcast_to(array, feeds[0].shape)
+        for done, (axis, count, _) in enumerate(cuts):
+            at = done + axis
+            array = array.reshape(*array.shape[:at], count, -1, *array.shape[at + 1 :])
+            array = jnp.moveaxis(array, at, done)
+        return array
+
+    def in_blocks(feed: Feed) -> Feed:
+        feed = jax.tree.map(cut, prepared(recipe.metric, False, feed))
+        shape = jax.tree.leaves(feed.value)[0].shape[len(cuts) :]
+        return dataclasses.replace(feed, form=feed.form._replace(shape=shape))
+
+    def measure_each(feeds: Sequence[Feed]) -> Arrays:
+        one_block = functools.partial(kernels.measure, recipe, False)
+        return vmap_over(one_block, len(cuts))([in_blocks(feed) for feed in feeds])
+
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(feeds))
+    explicit = next((mesh.explicit_axes for mesh in meshes if mesh.explicit_axes), None)
+    if explicit:
+        spec = PartitionSpec(*(names for *_, names in cuts))
+        measure_each = jax.sharding.auto_axes(measure_each, axes=explicit, out_sharding=spec)
+    return measure_each(jax.lax.stop_gradient(feeds))
