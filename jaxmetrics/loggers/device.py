@@ -25,7 +25,7 @@ from jaxmetrics.engine.layout import Entry, Layout
 from jaxmetrics.engine.metrics import Metrics, entries_of, groups_of, merged_over
 from jaxmetrics.engine.packing import Arrays
 from jaxmetrics.engine.readings import Readings
-from jaxmetrics.engine.recipe import Recipe
+from jaxmetrics.engine.recipe import Missing, Recipe
 from jaxmetrics.host.results import fetch
 from jaxmetrics.loggers.metrics import DeviceState
 from jaxmetrics.loggers.reducers import Part, Reducer, Skipped
@@ -59,7 +59,9 @@ def take(metrics: Metrics) -> list[Taken]:
     def take_group(group: Group) -> Taken:
         def take_row(arrays: Arrays) -> tuple[Arrays, Count]:
             row = group.recipe.unpack(arrays)
-            return group.recipe.packing.pack(row._replace(nonfinite=Count.zero())), row.nonfinite
+            missing = Missing.of(row.nonfinite)
+            awaited = missing._replace(skipped=Count.zero()).stored()
+            return group.recipe.packing.pack(row._replace(nonfinite=awaited)), missing.skipped
 
         rank = 1 + len(group.recipe.metric.shape)
         arrays, nonfinite = vmap_over(take_row, rank)(unsharded(group.arrays))

@@ -85,7 +85,13 @@ def with_value(wrapped: Any, change: Callable[[Any], Any]) -> Any:
 def as_input(key: str, value: Any) -> Feed:
     """An array, with the masks and weights around it. A list is one array."""
     value = with_value(value, lambda x: x if isinstance(x, np.ma.MaskedArray) else _array(key, x))
-    return flatten_inputs(value, key=key)[key]
+    feed = flatten_inputs(value, key=key)[key]
+    if feed.awaited:
+        raise TypeError(
+            f"Key {key!r} got episodes of an evaluation with limit=, but a host logger cannot tell "
+            "when all of them have ended. Update a Metrics state, and pass that to log_metrics."
+        )
+    return feed
 
 
 def capture_numbers(key: str, value: Any, weighs: bool = False) -> Captured:

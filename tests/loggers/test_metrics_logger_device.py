@@ -181,3 +181,16 @@ def test_the_first_nonfinite_place_survives_checkpoints_and_merges():
     assert root.peek("_first_nonfinite") == place | {"key": "c/loss"}
     root.delete("c")
     assert root.reduce()["_first_nonfinite"]["key"] == "b/loss"
+
+
+def test_an_evaluation_has_no_mean_until_its_episodes_have_ended():
+    episodes, logger = jm.Episodes(2, autoreset="same_step", limit=1), jm.MetricsLogger()
+    metrics, found = jm.Metrics(episodes.metrics(jm.Mean())), []
+    for done in np.eye(2, dtype=bool):
+        episodes, finished = episodes.step(np.ones(2), done)
+        metrics = logger.log_metrics(metrics.update(finished))
+        found.append(logger.peek("return"))
+    np.testing.assert_equal(found, [np.nan, 1.5])
+    assert "_nonfinite" not in logger.reduce()
+    with pytest.raises(TypeError, match="pass that to log_metrics"):
+        jm.MetricsLogger().log_dict(finished)
