@@ -51,6 +51,8 @@ def _reporting(
 
     names = (name for name in dir(cls) if is_public(name) and name not in dir(base))
     members = {x: reported(x) for x in names if _is_method(inspect.getattr_static(cls, x))}
+    if not members:  # and equinox accepts no subclass of its `StateIndex`
+        return cls
     members |= {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__} {MARK} {path!r}"}
     subclass = types.new_class(cls.__name__, (cls,), options, lambda body: body.update(members))
     _originals[subclass] = cls

@@ -1,14 +1,14 @@
 """What `instrument` leaves in a jaxpr: taps of outputs, and marks that hold modules' parameters."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.engine.values import Input
+from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.taps.taps import Tap
 
 Shape = tuple[int, ...]
@@ -46,9 +46,7 @@ class Output:
         if self.padding is not None and self._first_masked_axis() is not None:
             self.padding.is_used = True
 
-    def __call__(
-        self, operands: Sequence[jax.Array] | None, change: Any = None
-    ) -> dict[str, Input]:
+    def __call__(self, operands: Sequence[jax.Array] | None, change: Any = None) -> dict[str, Feed]:
         if operands is None:
             return {}
         value = operands[0]
@@ -58,7 +56,7 @@ class Output:
             mask = operands[1][(slice(None),) * self.masks_lanes + (0,) * self._other_lanes]
             mask = jnp.expand_dims(mask, range(self.masks_lanes, first))
             masks.append(jnp.expand_dims(mask, range(mask.ndim, value.ndim)))
-        return {"": Input("", value, tuple(masks))}
+        return {"": Feed("", value, tuple(masks))}
 
     @property
     def _other_lanes(self) -> int:
@@ -83,6 +81,9 @@ class ModuleTap(Tap):
     model: str = ""
     path: str = ""
 
+    def roles(self, operands: Sequence[object]) -> dict[str, Feed]:
+        return {"": Feed("", operands[0], tuple(operands[1:]))}
+
     def batched(self, size: int, dims: Sequence[int | None]) -> Self:
         old = self.rebuild
         assert isinstance(old, Output)
@@ -99,5 +100,5 @@ class Parameters(ModuleTap):
     def batched(self, size: int, dims: Sequence[int | None]) -> Self:
         return self
 
-    def without(self, skip: Sequence[str]) -> None:
+    def without(self, is_dropped: Callable[[str], bool]) -> None:
         return None

@@ -150,7 +150,8 @@ class _Watcher:
         if not outline:
             return
         untracked = set(self.axes) - tracked_axes(self.axes)
-        watched = Watched((self, outline), tuple(untracked))
+        check = functools.partial(self._check_shards, outline, untracked)
+        watched = Watched((self, outline), check)
 
         def tap(values: dict[str, Any], **options: Any) -> None:
             tap_with(self.key, functools.reduce(Masked, flags, values), watched=watched, **options)

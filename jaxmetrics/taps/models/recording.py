@@ -117,7 +117,12 @@ class Recorder:
         def tap(kind: str, name: str, array: jax.Array) -> ModuleTap:
             key = keys.join(parent, kind, name if len(outputs) > 1 else "")
             output = Output(array.shape, self.padding, hides_minus_infinity=kind == _OUTPUT)
-            return ModuleTap(key, ("",), output, self._line, self.metric, model=self.key, path=path)
+            options: dict[str, Any] = {
+                "model": self.key,
+                "path": path,
+                "is_gradient": kind == _GRADIENT,
+            }
+            return ModuleTap(key, ("",), output, self._line, self.metric, **options)
 
         # The gradients of an array's uses must be added in the same order as without taps. So one
         # that is returned twice stays one array, and one that was passed in is not replaced.

@@ -273,3 +273,50 @@ def test_devices_that_hold_different_layers():
     found = results(update, grads)["optimizer"]["grad_norm"]
     np.testing.assert_allclose(found["layers"], LAYER_NORMS, rtol=1e-6)
     assert (found["head"], found["total"]) == pytest.approx((1e20, 26**0.5 * 1e20))
+
+
+@pytest.mark.slow
+def test_layers_are_not_mixed_across_devices():
+    def layer_norms(spec, **options):
+        update = in_shards(jm.watch(optax.sgd(1.0), stacked="layers", **options), {"layers": spec})
+        return results(update, {"layers": LAYERS})["optimizer"]["grad_norm"]["layers"]
+
+    np.testing.assert_allclose(layer_norms(P(None, "a"), axis_name="a"), LAYER_NORMS, rtol=1e-6)
+    for options in [{}, {"axis_name": "a"}]:
+        with pytest.raises(ValueError, match=r"different layers of 'layers'.*layer_axis_name"):
+            layer_norms(P("a"), **options)
+
+
+def test_shards_that_collect_cannot_see_need_layer_axis_name():
+    optimizer = jm.watch(optax.identity(), stacked="layers", axis_name="a")
+    step = jax.pmap(lambda x: jm.collect(optimizer.update)(jm.Metrics(), {"layers": x}, ()), "a")
+    with pytest.raises(ValueError, match=r"layer_axis_name=\(\)"):
+        step(LAYERS.reshape(2, 2, 2))
+
+
+@pytest.mark.slow
+def test_unchecked_shards_are_refused_if_an_array_is_whole():
+    optimizer = jm.watch(optax.adam(1.0), axis_name="a")
+
+    def norms_of(grads, specs):
+        update = in_shards(optimizer, specs, check_vma=False)
+        return results(update, grads)["optimizer"]["grad_norm"]
+
+    grads, specs = {"cut": jnp.array([0.0, 4.0])}, {"cut": P("a")}
+    assert norms_of(grads, specs) == {"cut": 4, "total": 4}
+    with pytest.raises(ValueError, match=r"along 'a'.*shape \(3,\).*check_vma=True"):
+        norms_of(grads | {"whole": jnp.ones(3)}, specs | {"whole": P()})
+
+
+@pytest.mark.slow
+def test_two_watches_and_two_shapes_of_tree_are_kept_apart():
+    first, second = (jm.watch(optax.identity(), depth=0) for _ in range(2))
+
+    def step(x):
+        second.update(x, ())
+        first.update(99 * x, ())
+        second.update(jnp.full(4, x), ())
+        second.update(5 * x, ())
+
+    found = {key: each["grad_norm"]["total"] for key, each in results(step, 1.0).items()}
+    assert found == {"optimizer": 3, "optimizer_2": 99, "optimizer_3": 2}
