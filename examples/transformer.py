@@ -1,12 +1,10 @@
-"""A transformer for `language_model.py`, which logs from inside its scan over layers."""
+"""A transformer for `language_model.py`, with a scan over layers and no logging code."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-
-import jaxmetrics as jm
 
 
 class Size(NamedTuple):
@@ -48,18 +46,10 @@ class Block(nnx.Module):
         self.up, self.down = linear(width, 4 * width, rngs), linear(4 * width, width, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # With by_iteration, each result has an element for each layer of the scan.
-        x = jm.tap_grad("input_grad", x, jm.Summary(), by_iteration=True)
         heads = self.qkv(normalized(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         attended = nnx.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
         x += self.mix(attended.reshape(x.shape))
-        units = nnx.relu(self.up(normalized(x)))
-        x += self.down(units)
-
-        jm.tap("dead_units", units.max(axis=(0, 1)) == 0, by_iteration=True)
-        jm.tap("output", x, jm.Summary(), by_iteration=True)
-        jm.tap("output_quantiles", x, jm.Quantiles())
-        return x
+        return x + self.down(nnx.relu(self.up(normalized(x))))
 
 
 class Transformer(nnx.Module):
@@ -73,8 +63,7 @@ class Transformer(nnx.Module):
         @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         @nnx.remat
         def layers(x: jax.Array, block: Block) -> jax.Array:
-            with jm.scope("block"):
-                return block(x)
+            return block(x)
 
         x = self.tokens(tokens) + self.places(jnp.arange(tokens.shape[1]))
         return self.tokens.attend(normalized(layers(x, self.blocks)))
