@@ -2,7 +2,7 @@
 
 from jaxmetrics.core.exact import Count, Total
 from jaxmetrics.core.protocol import Prepared, Unordered, Wrapper
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.results.kinds import BinCounts, Confusion, Image, Series, Table
 
 __all__ = [

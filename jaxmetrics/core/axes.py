@@ -94,6 +94,12 @@ def most_shards(tree: Any) -> int:
     return math.lcm(jax.device_count(), *sizes)
 
 
+def automatic_shards(array: jax.Array) -> int:
+    """Over how many devices the compiler may shard an array, as far as its type tells."""
+    mesh = jax.typeof(array).sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
 def wherever_sharded(function: Callable[..., Tree], state: Tree, values: Any) -> Tree:
     """`function(state, values)`, which keeps the state's sharding and need not mind the values'."""
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(values)]

@@ -6,41 +6,65 @@ would write that array to memory. So a batch also keeps the raw values and masks
 from, and `reduce` applies the masks inside each pass. XLA discards the masked arrays if nothing
 reads them. A batch that a metric changes or rebuilds has no raw form, and is taken as it is.
 
-Read `raw` next, for how it does so.
+`terms` turns the functions that `reduce` is given into `Operands`, and `reductions` sums those.
+With codes, it first reduces the axes along which they are constant, and then the rest by code. So a
+`[batch, time, features]` value with a code for each token takes one plain pass, and only
+`batch * time` partial results are grouped.
 """
 
+import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from jaxmetrics.core.exact import Array, Count, float_dtype, select
-from jaxmetrics.core.raw import (
-    Codes,
-    Membership,
-    Raw,
-    Reduced,
-    Skipped,
-    Term,
-    Terms,
-    all_of,
-    closes_over_arrays,
-    masked,
-    reduce_raw,
-)
+from jaxmetrics.core.exact import Array, Count, Total, float_dtype, select
+from jaxmetrics.core.reductions import Operands, exact_sum, in_range, reduce_all, reduce_groups
+from jaxmetrics.core.reductions.passes import FEW_GROUPS
+from jaxmetrics.core.terms import Term, all_of, masked, operands_of, shape_of
+
+if TYPE_CHECKING:
+    from jaxmetrics.core.membership import Membership
+
+Codes = tuple[Array | Term, int]  # each observation's code, and how many there are
 
 _EXPONENT = 0x7F800000
+
+
+class Reduced(NamedTuple):
+    """What `Batch.reduce` found. The sequences are in the order in which they were asked for."""
+
+    count: Count  # type: ignore[assignment]
+    weight: Total | None  # Σw, if there are sums
+    sums: Sequence[Total]
+    counts: Sequence[Count]
+    maxima: Sequence[Array]
+    norms: Sequence[Array] = ()
+
+
+@dataclasses.dataclass
+class Skipped:
+    """The number of non-finite observations, which the first pass over a batch finds on its way."""
+
+    count: Count | None = None
+    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
+
+    def offer(self, count: Count | None) -> None:
+        # A count from an inner trace, such as a branch of `cond`, would leak out of it.
+        if self.count is None and self.trace == get_opaque_trace_state():
+            self.count = count
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["values", "valid", "weights", "_integers"],
     meta_fields=[],
-    drop_fields=["_raw"],
 )
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -59,8 +83,18 @@ class Batch:
     weights: Array
     # The integers that `values` are the floats of, if integers were fed to a plain `Metric`.
     _integers: Array | Count | None = dataclasses.field(default=None, repr=False, kw_only=True)
-    # Neither `replace` nor `tree.map` passes this on, since they may change the other fields.
-    _raw: Raw | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    if TYPE_CHECKING:  # not fields, since `replace` and `tree.map` must not pass these on
+        _raw_values: Any = None  # before the masks were applied
+        _raw_weights: Array | None = None
+        _wanted: Sequence[Array] = ()  # all hold for an observation that is not masked
+        _usable: Sequence[Array] = ()  # all hold for one that is finite
+        _skipped: Skipped | None = None  # None in a batch that a metric has built
+        _membership: "Membership | None" = None  # set in one of the batches of a `By`
+
+    def __post_init__(self) -> None:
+        vars(self).update(_raw_values=self.values, _raw_weights=self.weights, _wanted=[self.valid])
+        vars(self).update(_usable=[], _skipped=None, _membership=None)
 
     def reduce(
         self,
@@ -68,6 +102,7 @@ class Batch:
         sums: Sequence[Term] = (),
         counts: Sequence[Term] = (),
         maxima: Sequence[Term] = (),
+        norms: Sequence[Term] = (),
         scale: Array | None = None,
         by: Codes | None = None,
         given: Any = None,
@@ -83,21 +118,34 @@ class Batch:
             sums: Elementwise functions f of `values`, each for the weighted sum Σ w f(x).
             counts: Likewise, each giving bools or integers, for their sum without weights.
             maxima: Likewise, each for its largest float, which is -inf with no data.
+            norms: Likewise, each for √Σ w f(x)², even if the squares are beyond a float's range.
             scale: A factor on the weights, which broadcasts against them.
             by: An integer code for each observation, and their number n. Each result is then an
                 array with an element for each code from 0 to n - 1. The codes are an elementwise
                 function of `values`, or an array. Give an array size 1 along the axes on which it
                 is constant, since those are then reduced first, which is much faster.
-            given: Scalars, such as a mean from an earlier pass, for the functions to use. Every
-                function in `sums`, `counts` and `maxima` then takes two arguments, as in
-                `lambda x, mean: x - mean`. A function may also close over the scalars, but under
-                `By` it then takes a pass for each group, and not one for all.
+            given: Scalars, such as a mean from an earlier pass, for the functions to use. Each
+                then takes two arguments, as in `lambda x, mean: x - mean`. A function may also
+                close over the scalars, but under `By` it then takes a pass for each group.
 
         Returns:
-            A named tuple of `count`, `weight` (Σw, or None without `sums`), `sums`, `counts` and
-            `maxima`. Each sum is a `Total`, and each count a `Count`.
+            A named tuple of `count`, `weight` (Σw, or None without `sums`), `sums`, `counts`,
+            `maxima` and `norms`. Each sum is a `Total`, and each count a `Count`.
         """
-        return reduce_raw(_raw_of(self), Terms(sums, counts, maxima), scale, by, given)
+        terms = Operands(list(sums), list(counts), list(maxima), list(norms))
+        if self._membership and scale is None and self._membership.suits(terms, by, given):
+            return self._membership.reduce(terms, by, given)
+        batch = self
+        if scale is not None:
+            scale = jnp.broadcast_to(scale, shape_of(self._raw_values))
+            weights = scale if self._raw_weights is None else scale * self._raw_weights
+            batch = with_private(self, _raw_weights=weights)
+        if given is not None:
+            terms = jax.tree.map(lambda f: lambda x: f(x, given), terms, is_leaf=callable)
+        if by is None:
+            return reduced(batch, terms)
+        codes, groups = by
+        return reduced(batch, terms, codes(self._raw_values) if callable(codes) else codes, groups)
 
     def select(self, values: Callable[[Any], Any], where: Term | None = None) -> "Batch":
         """A batch for another metric, which `reduce` can still measure without a copy.
@@ -106,13 +154,10 @@ class Batch:
             values: Picks its values from this batch's: a part, or an elementwise function.
             where: Says, from this batch's values, which of the valid observations it has.
         """
-        raw, valid = _raw_of(self), self.valid
         if where is not None:
-            wanted = where(raw.values)
-            raw, valid = raw.narrowed(wanted), valid & wanted
-        elif raw.membership and closes_over_arrays(values, raw.values):
-            raw = raw.narrowed()
-        return _made_from(dataclasses.replace(raw, values=values(raw.values)), valid)
+            return narrowed(self, values(self._raw_values), where(self._raw_values))
+        selected = narrowed(self, values(self._raw_values))
+        return self._membership.kept_by(selected, values) if self._membership else selected
 
     def integers(self) -> Array | Count:
         """The values as integers, for a metric that counts them.
@@ -123,7 +168,7 @@ class Batch:
         values, fed = self.values, self._integers
         if isinstance(values, Count) or values.dtype.kind in "biu":
             return values
-        if fed is not None and self._raw is not None:
+        if fed is not None and self._skipped is not None:
             return fed
         nearest = Count.nearest(values)
         still_whole = all(words.dtype.kind in "biu" for words in jax.tree.leaves(fed))
@@ -146,8 +191,40 @@ def screened(values: Any, masks: Sequence[Array], weights: Array | None, integer
     if weights is not None:
         wanted.append(weights != 0)
         usable.append(_is_finite(weights))
-    valid = all_of([*usable, *wanted]) if usable or wanted else jnp.ones(leaves[0].shape, bool)
-    return _made_from(Raw(values, wanted, usable, weights), valid, integers)
+    return _made_from(values, weights, wanted, usable, Skipped(), integers)
+
+
+def narrowed(batch: Batch, values: Any, *wanted: Array) -> Batch:
+    """A batch of other raw values, with more masks."""
+    skipped = batch._skipped if batch._skipped and not wanted else Skipped()
+    return _made_from(values, batch._raw_weights, [*batch._wanted, *wanted], batch._usable, skipped)
+
+
+def _made_from(
+    values: Any,
+    weights: Array | None,
+    wanted: Sequence[Array],
+    usable: Sequence[Array],
+    skipped: Skipped,
+    integers: Any = None,
+) -> Batch:
+    valid = all_of([*usable, *wanted] or [jnp.ones(shape_of(values), bool)])
+    shown = valid.astype(float_dtype()) if weights is None else masked(valid, weights, 0)
+    batch = Batch(masked(valid, values, 0), valid, shown, _integers=masked(valid, integers, 0))
+    return with_private(
+        batch,
+        _raw_values=values,
+        _raw_weights=weights,
+        _wanted=wanted,
+        _usable=usable,
+        _skipped=skipped,
+    )
+
+
+def with_private(batch: Batch, **fields: Any) -> Batch:
+    changed = copy.copy(batch)
+    vars(changed).update(fields)
+    return changed
 
 
 def flattened(batch: Batch) -> Batch:
@@ -157,56 +234,79 @@ def flattened(batch: Batch) -> Batch:
 
 def skipped_in(batch: Batch) -> Count:
     """How many observations of a screened batch were not masked and not finite."""
-    skipped = _raw_of(batch).skipped
-    if skipped.count is None:
+    assert batch._skipped is not None
+    if batch._skipped.count is None:
         batch.reduce()
-    assert skipped.count is not None
-    return skipped.count
+    assert batch._skipped.count is not None
+    return batch._skipped.count
 
 
 def is_weighted(batch: Batch) -> bool:
     """Whether the weights may be other than 0 and 1."""
-    return _raw_of(batch).weights is not None
+    return batch._raw_weights is not None
 
 
 def is_one_of_many(batch: Batch) -> bool:
     """Whether `reduce` will serve all of a `By`'s groups at once."""
-    return _raw_of(batch).membership is not None
+    return batch._membership is not None
 
 
 def raw_values(batch: Batch) -> Any:
     """The values as they were prepared, masked or not; None if a metric has rebuilt the batch."""
-    return batch._raw and batch._raw.values
+    return batch._skipped and batch._raw_values
 
 
-def map_groups(
-    advance: Callable[[Any, Batch], Any], states: Any, batch: Batch, codes: Array, groups: int
-) -> Any:
-    """`vmap` of `advance` over the groups' states, each with a batch of its own observations."""
-    raw, axis_name = _raw_of(batch).narrowed(), object()
+def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: int = 0) -> Reduced:
+    """Reduces what the functions in `terms` make of the valid observations, by code if given."""
+    shape = shape_of(batch._raw_values)
+    weights = batch._raw_weights if terms.sums or terms.squares else None
+    arrays = batch._raw_values, weights, batch._wanted, batch._usable
 
-    def one_group(state: Any, code: Array) -> tuple[Any, Count | None]:
-        membership, skipped = Membership(codes, groups, code, axis_name), Skipped()
-        own = dataclasses.replace(raw, membership=membership, skipped=skipped)
-        return advance(state, _made_from(own, batch.valid & (codes == code))), skipped.count
+    def operands(arrays: Any) -> Operands:
+        return operands_of(terms, *arrays)
 
-    mapped = jax.vmap(one_group, out_axes=(0, None), axis_name=axis_name)
-    states, skipped = mapped(states, np.arange(groups, dtype=np.int32))
-    raw.skipped.offer(skipped)
-    return states
+    def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
+        is_needed = any(terms) or batch._usable or batch._wanted
+        found = reduce_all(operands, arrays, axes) if is_needed else operands(arrays)
+        skipped = found.counts.pop("skipped", Count.of(0))
+        found.counts.setdefault("valid", Count.of(size) - skipped)
+        return found, exact_sum(skipped) if skipped.shape else skipped
+
+    skipped: Count | None
+    if codes is None:
+        found, skipped = along(None, math.prod(shape))
+    elif codes.size < math.prod(shape):
+        codes = codes.reshape((1,) * (len(shape) - codes.ndim) + codes.shape)
+        constant = tuple(axis for axis, size in enumerate(shape) if codes.shape[axis] < size)
+        partial, skipped = along(constant, math.prod(shape) // codes.size)
+        codes = codes.squeeze(constant)
+        partial = jax.tree.map(lambda x: jnp.broadcast_to(x, codes.shape), partial)
+        found = reduce_groups(partial, codes, groups)
+    else:
+        found, skipped = _by_element(batch, operands(arrays), codes.reshape(shape), groups)
+    if batch._skipped:
+        batch._skipped.offer(skipped)
+    count, weight = found.counts["valid"], found.sums.get("weight")
+    if weight is None and terms.sums:
+        weight = count.as_total(math.prod(shape))
+    norms = [squares.root() for squares in found.squares]
+    return Reduced(count, weight, found.sums["terms"], found.counts["terms"], found.maxima, norms)
 
 
-def _made_from(raw: Raw, valid: Array, integers: Any = None) -> Batch:
-    weights = valid.astype(float_dtype()) if raw.weights is None else masked(valid, raw.weights, 0)
-    batch = Batch(
-        masked(valid, raw.values, 0), valid, weights, _integers=masked(valid, integers, 0)
-    )
-    object.__setattr__(batch, "_raw", raw)
-    return batch
-
-
-def _raw_of(batch: Batch) -> Raw:
-    return batch._raw or Raw(batch.values, [batch.valid], [], batch.weights)
+def _by_element(
+    batch: Batch, operands: Operands, codes: Array, groups: int
+) -> tuple[Operands, Count | None]:
+    """Reduces by a code for each element, and counts the non-finite ones."""
+    flags = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
+    if groups <= FEW_GROUPS or not batch._usable:
+        counts = {"terms": operands.counts["terms"], "valid": all_of([flags, *batch._usable])}
+        return reduce_groups(operands._replace(counts=counts), codes, groups), None
+    # The non-finite ones make one more group of the scatter, and so need no pass of their own.
+    operands = operands._replace(counts={"terms": operands.counts["terms"], "valid": flags})
+    codes = jnp.where(all_of(batch._usable), in_range(codes, groups) + 1, 0)
+    found = reduce_groups(operands, codes, groups + 1)
+    skipped = jax.tree.map(lambda words: words[0], found.counts["valid"])
+    return jax.tree.map(lambda x: x[1:], found), skipped
 
 
 def _is_finite(x: Array) -> Array:

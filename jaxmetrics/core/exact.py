@@ -42,6 +42,10 @@ def as_floats(array: Array) -> Array:
         return array.astype(float_dtype())
 
 
+def is_half(array: Array) -> bool:
+    return array.dtype in (jnp.bfloat16, np.float16)
+
+
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
@@ -231,6 +235,8 @@ class Total(_TwoWords):
     @classmethod
     def of(cls, values: Array) -> "Total":
         """A total for each of these floats. To sum them, use `exact_sum`."""
+        if isinstance(values, Total):
+            return values
         return cls(values, _arithmetic(values).zeros_like(values))
 
     def __add__(self, other: Any) -> Any:

@@ -3,10 +3,9 @@
 import dataclasses
 from typing import NamedTuple, final
 
-from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.batch import Batch, Reduced
 from jaxmetrics.core.exact import Array, Total, divide
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.raw import Reduced
 
 
 def itself(values: Array) -> Array:

@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeGuard, final
 from flax import struct
 
 from jaxmetrics.core.batch import Batch, flattened
-from jaxmetrics.core.exact import Array, as_floats
-from jaxmetrics.core.metric import Metric, State, with_settings
+from jaxmetrics.core.exact import Array, as_floats, is_half
+from jaxmetrics.core.metric import Metric, State, is_ours, with_settings
 
 Transform = Callable[[Array], Array]
 Masking = Literal["observations", "elements", "sources", "pairs"]
@@ -221,6 +221,10 @@ class Wrapper(InputMetric):
         return resolve(vars(self)["metric"])
 
     def prepare(self, *values: Any) -> Any:
+        if not is_ours(self) and is_ours(self.inner) and len(values) == 1 and is_half(values[0]):
+            values = (
+                as_floats(values[0]),
+            )  # `Summary` would keep it, and a user's `update` see it
         return self.inner.prepare(*values)
 
     def init(self) -> State:

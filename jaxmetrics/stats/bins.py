@@ -15,7 +15,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, divide, float_dtype, namespace
 from jaxmetrics.core.metric import Metric, checked_sizes
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.results.kinds import BinCounts, Image
 from jaxmetrics.stats.edges import edges_reached, without_subnormals
 from jaxmetrics.stats.simple import require_integers

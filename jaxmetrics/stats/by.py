@@ -2,7 +2,7 @@
 
 The state is the inner metric's, with a leading axis of groups. A scalar code, such as the number of
 a layer, updates just its own row. Otherwise the inner metric runs under a `vmap` over the groups,
-in which `Batch.reduce` measures them all in one pass (see `core/raw.py`).
+in which `Batch.reduce` measures them all in one pass (see `core/membership.py`).
 """
 
 import dataclasses
@@ -18,8 +18,9 @@ import numpy as np
 from flax import struct
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.batch import Batch, flattened, map_groups, raw_values
+from jaxmetrics.core.batch import Batch, flattened, raw_values
 from jaxmetrics.core.exact import Array, Count, Total, select
+from jaxmetrics.core.membership import map_groups
 from jaxmetrics.core.metric import Metric, State, is_ours
 from jaxmetrics.core.protocol import Prepared, Unordered, Wrapper, is_measured
 from jaxmetrics.results.kinds import Result, ResultType, Table, as_array

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Array
-from jaxmetrics.core.reductions.reduction import as_sortable
+from jaxmetrics.core.reductions.operands import as_sortable
 
 _FEW_EDGES = 32  # comparing with each of this many costs less than a lookup
 _MOST_BUCKETS = 2**16

@@ -43,6 +43,14 @@ class Sizes(NamedTuple):
         return self._replace(total=total, squares=squares, largest=largest)
 
 
+def _is_zero(values: jax.Array) -> jax.Array:
+    return values == 0
+
+
+def _one_if_zero(values: jax.Array) -> jax.Array:
+    return _is_zero(values).astype(values.dtype)
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Magnitude(Unordered):
@@ -64,15 +72,18 @@ class Magnitude(Unordered):
         return Sizes(zero, zero, zero, zero, jnp.zeros((), float_dtype()))
 
     def measure(self, batch: Batch) -> Sizes:
-        found = batch.reduce(sums=[itself], counts=[lambda x: x == 0], maxima=[abs])
+        # Without weights the zeros are counted, which spares a CPU another pass.
+        if is_weighted(batch):
+            found = batch.reduce(sums=[itself, _one_if_zero], maxima=[abs], norms=[itself])
+            zeros = found.sums[1]
+        else:
+            found = batch.reduce(sums=[itself], counts=[_is_zero], maxima=[abs], norms=[itself])
+            zeros = found.counts[0].as_total(batch.valid.size)
         assert found.weight is not None
         largest = jnp.maximum(found.maxima[0], 0)
-        inverse = 1 / power_of_two_below(largest)
-        (squares,) = batch.reduce(sums=[lambda x, by: (x * by) ** 2], given=inverse).sums
-        zeros = found.counts[0].as_total(batch.valid.size)
-        if is_weighted(batch):
-            (zeros,) = batch.reduce(sums=[lambda x: (x == 0).astype(x.dtype)]).sums
-        return Sizes(found.weight, zeros, found.sums[0].times(inverse), squares, largest)
+        per_unit = 1 / power_of_two_below(largest)
+        squares = Total.of(jnp.square(found.norms[0] * per_unit))
+        return Sizes(found.weight, zeros, found.sums[0].times(per_unit), squares, largest)
 
     def merge(self, a: Sizes, b: Sizes) -> Sizes:
         largest = jnp.maximum(a.largest, b.largest)

@@ -16,7 +16,8 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, float_dtype
 from jaxmetrics.core.mean import itself
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.reductions.reduction import as_int64
+from jaxmetrics.core.reductions.operands import bits_of
+from jaxmetrics.core.reductions.wide import as_int64
 from jaxmetrics.stats.simple import Max, Min
 from jaxmetrics.stats.tally import tally
 
@@ -37,13 +38,20 @@ def _bins_per_sign() -> int:
 
 
 def _bin(values: Array) -> Array:
-    limits, side = np.finfo(values.dtype), _bins_per_sign()
-    fraction, exponent = jnp.frexp(jnp.abs(values))  # the fraction is in [0.5, 1)
-    within = jnp.floor(jnp.log2(2 * fraction) * _BINS_PER_OCTAVE)
-    within = jnp.clip(within, 0, _BINS_PER_OCTAVE - 1).astype(jnp.int32)
-    distance = (exponent - 1 - limits.minexp) * _BINS_PER_OCTAVE + within + 1
-    distance = jnp.where(jnp.abs(values) < limits.tiny, 0, distance)
-    return side + jnp.where(values < 0, -distance, distance)
+    limits, bits = np.finfo(values.dtype), bits_of(jnp.abs(values))
+    octave = (bits >> limits.nmant).astype(np.int32) - 1
+    fraction = (bits & (2**limits.nmant - 1) | bits_of(np.ones((), values.dtype))).view(
+        values.dtype
+    )
+    within = jnp.floor(jnp.log2(fraction) * _BINS_PER_OCTAVE)  # the fraction is in [1, 2)
+    within = jnp.clip(within, 0, _BINS_PER_OCTAVE - 1).astype(np.int32)
+    distance = octave * _BINS_PER_OCTAVE + within + 1
+    distance = jnp.where(_is_zero(values), 0, distance)
+    return _bins_per_sign() + jnp.where(values < 0, -distance, distance)
+
+
+def _is_zero(values: Array) -> Array:
+    return jnp.abs(values) < np.finfo(values.dtype).tiny
 
 
 def _middle(bins: Array) -> Array:
@@ -114,8 +122,14 @@ class Quantiles(Unordered):
         return self.update(self.init(), batch)
 
     def update(self, state: _Sketch, batch: Batch) -> _Sketch:
-        lowest, highest = batch.reduce(maxima=[operator.neg, itself]).maxima
-        counts = tally(state.counts, batch, _bin)
+        if batch.valid.size < state.counts.low.size:
+            found = batch.reduce(maxima=[operator.neg, itself])
+            counts = tally(state.counts, batch, _bin)
+        else:  # after a ReLU half of the values are 0, which a GPU would add to one bin in turn
+            found = batch.reduce(maxima=[operator.neg, itself], counts=[_is_zero])
+            counts = tally(state.counts, batch, lambda x: jnp.where(_is_zero(x), -1, _bin(x)))
+            counts += jax.tree.map(lambda x: jnp.pad(x[None], _bins_per_sign()), found.counts[0])
+        lowest, highest = found.maxima
         return _Sketch(
             counts, Min().merge(state.lowest, lowest), Max().merge(state.highest, highest)
         )

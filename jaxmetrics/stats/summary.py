@@ -4,17 +4,25 @@ import dataclasses
 import operator
 from typing import Any, NamedTuple, final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxmetrics.core.batch import Batch, is_weighted
-from jaxmetrics.core.exact import Array, Count, Total, divide, select
+from jaxmetrics.core.exact import (
+    Array,
+    Count,
+    Total,
+    as_floats,
+    divide,
+    float_dtype,
+    is_half,
+    select,
+)
 from jaxmetrics.core.mean import Quotient, itself
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.raw import Term
+from jaxmetrics.core.terms import Term
 from jaxmetrics.stats.simple import Max, Min
 
 
@@ -48,9 +56,7 @@ def centred(
         (gaps,) = batch.reduce(sums=[lambda x, mean: term(x) - mean], given=rough).sums
         centre = Total.of(rough) + Total.of(_over_weight(gaps.high, sums))
     else:
-        centre = lax.platform_dependent(
-            sums, lowest, highest, cpu=_mean_in_float64, default=_mean_by_remainder
-        )
+        centre = _mean(sums, lowest, highest)
     squared = [lambda x, mean: deviation(term(x), mean) ** 2]
     return centre, batch.reduce(sums=squared, given=centre).sums[0]
 
@@ -69,29 +75,28 @@ def _within(lowest: Array, mean: Array, highest: Array) -> Array:
     return jnp.where(lax.is_finite(mean), mean, 0)
 
 
-def _mean_in_float64(sums: Quotient, lowest: Array, highest: Array) -> Total:
-    """A CPU compiles this in a fraction of the time that the remainder takes."""
-    with jax.enable_x64(True):
-        total, weight = (x.high.astype(float) + x.low.astype(float) for x in sums)
-        mean = _within(lowest.astype(float), total / lax.max(weight, 1e-300), highest.astype(float))
-        rough = mean.astype(np.float32)
-        return Total(rough, (mean - rough.astype(float)).astype(np.float32))
-
-
-def _mean_by_remainder(sums: Quotient, lowest: Array, highest: Array) -> Total:
+def _mean(sums: Quotient, lowest: Array, highest: Array) -> Total:
     rough = _within(lowest, _over_weight(sums.total.high, sums), highest)
-    offset = _over_weight(_remainder(sums, rough), sums)
+    offset = _over_weight(_remainder(sums.total, rough, sums.weight), sums)
     return Total(rough, _within(lowest - rough, offset, highest - rough))
 
 
-def _remainder(sums: Quotient, mean: Array) -> Array:
-    """`total - mean * weight`, from products of half-length floats, which are exact."""
-    limits = np.finfo(mean.dtype)
-    a, b = (
-        lax.reduce_precision(x, limits.nexp, limits.nmant // 2) for x in (mean, sums.weight.high)
-    )
-    left = sums.total.high - a * b - a * (sums.weight.high - b) - (mean - a) * b
-    return left - (mean - a) * (sums.weight.high - b) + (sums.total.low - mean * sums.weight.low)
+def _remainder(total: Total, factor: Array, other: Total) -> Array:
+    """`total - factor * other`, from products of half-length floats, which are exact."""
+    limits = np.finfo(factor.dtype)
+    a, b = (lax.reduce_precision(x, limits.nexp, limits.nmant // 2) for x in (factor, other.high))
+    left = total.high - a * b - a * (other.high - b) - (factor - a) * b
+    return left - (factor - a) * (other.high - b) + (total.low - factor * other.low)
+
+
+def _centred_from_squares(
+    sums: Quotient, squares: Total, lowest: Array, highest: Array
+) -> tuple[Total, Total]:
+    """`centred` with no second pass, as Σx² - mean Σx. That cancels, so both must be exact."""
+    centre = _mean(sums, lowest, highest)
+    left = _remainder(squares, centre.high, sums.total) - centre.low * sums.total.high
+    left = jnp.where(lax.is_finite(left), jnp.maximum(left, 0), np.inf)
+    return centre, Total.of(jnp.where(lowest < highest, left, 0))
 
 
 class Pooling(NamedTuple):
@@ -153,14 +158,25 @@ class Summary(Unordered):
         none, zero = Count.zero(), Total.zero()
         return _Moments(none, none, Quotient.zero(), zero, zero, Min().init(), Max().init())
 
+    def prepare(self, values: Array) -> Array:
+        return values if is_half(values) else as_floats(values)
+
     def measure(self, batch: Batch) -> _Moments:
+        # The squares of 16-bit floats are exact in float32, which allows one pass.
+        is_exact = is_half(batch.values) and not is_weighted(batch)
+        is_exact &= float_dtype() == np.float32
+        batch = batch.select(as_floats)
         found = batch.reduce(
-            sums=[itself], counts=[lambda x: x != 0], maxima=[operator.neg, itself]
+            sums=[itself, jnp.square] if is_exact else [itself],
+            counts=[lambda x: x != 0],
+            maxima=[operator.neg, itself],
         )
         sums, (lowest, highest) = Quotient.of(found), found.maxima
         if batch.valid.size == 1:
             centre = Total.of(batch.values.reshape(()))
             squares = Total.of(centre.low)
+        elif is_exact:
+            centre, squares = _centred_from_squares(sums, found.sums[1], -lowest, highest)
         else:
             centre, squares = centred(batch, sums, -lowest, highest)
         return _Moments(found.count, found.counts[0], sums, centre, squares, lowest, highest)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics.core.batch import Batch, is_one_of_many, is_weighted
+from jaxmetrics.core.batch import Batch, Codes, is_one_of_many, is_weighted
 from jaxmetrics.core.exact import Array, Count, Total
-from jaxmetrics.core.raw import Codes, Term
+from jaxmetrics.core.terms import Term
 
 Table = TypeVar("Table", Count, Total)
 

@@ -1,4 +1,4 @@
-"""Runs on a CPU the code that another platform would be given."""
+"""Runs the code that another platform would be given."""
 
 import contextlib
 
@@ -10,9 +10,12 @@ _PLATFORM = jax.make_user_context()  # part of every cache's key, so that no tra
 
 @contextlib.contextmanager
 def forms_of(platform):
+    """On a GPU, its own forms run there. All others run on the CPU."""
+
     def chosen(*arguments, default, **forms):
         return forms.get(platform, default)(*arguments)
 
-    with pytest.MonkeyPatch.context() as patch, _PLATFORM(platform):
+    device = jax.devices()[0] if platform == "cuda" else jax.devices("cpu")[0]
+    with pytest.MonkeyPatch.context() as patch, _PLATFORM(platform), jax.default_device(device):
         patch.setattr(jax.lax, "platform_dependent", chosen)
         yield

@@ -41,11 +41,11 @@ REDUCTIONS = [
     ("cpu", (2**18,), (2**18,), 5),
     ("cpu", (3, 87_382), (3, 87_382), 5),
     ("cpu", (6, 50, 7), (1, 50, 1), 9),
-    ("gpu", (6, 50, 7), (6, 50, 1), 9),
-    ("gpu", (2**14,), (2**14,), 256),
-    ("gpu", (2**14,), (2**14,), 257),
-    ("gpu", (7, 30_001), (7, 30_001), 30),
-    ("gpu", (5000, 3), (5000, 1), 1000),
+    ("cuda", (6, 50, 7), (6, 50, 1), 9),
+    ("cuda", (2**14,), (2**14,), 256),
+    ("cuda", (2**14,), (2**14,), 257),
+    ("cuda", (7, 30_001), (7, 30_001), 30),
+    ("cuda", (5000, 3), (5000, 1), 1000),
     ("tpu", (5, 3277), (5, 3277), 257),
 ]
 
@@ -83,10 +83,10 @@ def test_reduce_by_code_is_exact(platform, shape, codes, groups):
     np.testing.assert_array_equal(found.maxima[0], totals(x, np.maximum, -np.inf))
 
 
-# Platforms sum alike up to 64 values, and only a CPU changes its way again, above 2^17.
+# Platforms sum alike up to 31 values, and only a CPU changes its way again, above 2^17.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "size"), [("gpu", 64), ("cpu", 65), ("cpu", 2**17 + 2), ("gpu", 2**14 + 2)]
+    ("platform", "size"), [("cuda", 31), ("cpu", 32), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)]
 )
 def test_variances_keep_their_digits_beside_an_offset(platform, size):
     rng = np.random.default_rng(size)
@@ -127,7 +127,7 @@ def test_a_float64_variance_keeps_its_digits_too():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "codes"),
-    [("cpu", ()), ("cpu", (6, 40)), ("gpu", (1, 40)), ("gpu", (6, 40, 9))],
+    [("cpu", ()), ("cpu", (6, 40)), ("cuda", (1, 40)), ("cuda", (6, 40, 9))],
     ids=str,
 )
 def test_statistics_by_codes_of_any_shape(platform, codes):
@@ -152,12 +152,12 @@ def test_statistics_by_codes_of_any_shape(platform, codes):
 
 
 TABLES = [
-    ("gpu", 71),  # the most that are sorted into a sketch, on any platform
+    ("cuda", 71),  # the most that are sorted into a sketch, on any platform
     ("cpu", 72),
     ("tpu", 2**14),  # the most that a TPU scatters, as a GPU does
     ("tpu", 2**14 + 1),
     ("cpu", 600_001),  # in parts
-    ("gpu", 600_001),  # into copies of the sketch
+    ("cuda", 600_001),  # into copies of the sketch
 ]
 
 
@@ -198,12 +198,14 @@ def test_groups_of_a_sharded_value_exchange_only_their_tables():
     state = jm.Metrics({name: jm.By("g", jm.From("x", m), 6) for name, m in inner.items()})
     state = jax.device_put(state, NamedSharding(mesh, P()))
     values = {"x": jax.device_put(x, NamedSharding(mesh, P("a", None, "b"))), "g": codes}
-    for platform in ("cpu", "gpu"):
+    for platform in ("cpu", "cuda"):
         with forms_of(platform):
             program = jax.jit(jm.Metrics.update).lower(state, values).compile()
         # A CPU gathers the partial results of a reduction with several operands.
         moved = re.findall(r"\[([\d,]+)\]\S* all-(?:gather|to-all)", program.as_text())
         assert all(math.prod(map(int, each.split(","))) <= 2 * codes.size for each in moved)
+        summed = re.findall(r"\[([\d,]+)\]\S* all-reduce", program.as_text())
+        assert all(math.prod(map(int, each.split(","))) <= codes.size for each in summed)
         found = jm.summarize(program(state, values))
         for code in range(6):
             own = x[codes == code].astype("f8")
@@ -235,6 +237,19 @@ def test_what_accelerators_are_given_to_scatter():
         assert scatters(metric, None, "tpu") == scatters(metric, (), "tpu") == []
     assert all(cells >= 2**14 for _, cells in scatters(jm.Mean(), (16, 1024, 768), "cuda"))
     assert scatters(jm.Mean(), (16, 1024, 768), "tpu") == []
+
+
+def test_checkify_does_not_see_what_a_gpu_drops_from_a_scatter():
+    x = np.float32(np.arange(2**17) % 99)
+    x[::2] = np.nan
+    empty = jm.Metrics({"x": jm.Histogram(np.arange(100))})
+    with forms_of("cuda"):
+        update = checkify.checkify(jm.Metrics.update, checkify.index_checks)
+        error, metrics = jax.jit(update)(empty, jm.Masked({"x": x}, np.arange(x.size) % 3 > 0))
+    assert error.get() is None
+    found, x = jm.summarize(metrics), x[np.arange(x.size) % 3 > 0]
+    assert found["x"][1:-1].tolist() == np.histogram(x, np.arange(100))[0].tolist()
+    assert found["_nonfinite"]["x"] == np.isnan(x).sum()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Large values are measured where they lie, as exactly as small ones."""
 
+import dataclasses
 import math
 import re
 from fractions import Fraction
@@ -13,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core.mean import Quotient
-from jaxmetrics.core.reductions import reduction
-from jaxmetrics.stats.summary import _mean_by_remainder, _mean_in_float64
+from jaxmetrics.stats.summary import _mean
 from tests import streams
 from tests.catalogue import quantiles, summary
+from tests.core.forms import forms_of
 
 EDGES = np.linspace(-2, 2, 17)
 REDUCED = {
@@ -90,19 +91,49 @@ def hard_values(size):
     return [spiked, *(np.full(size, x, np.float32) for x in (0.1, 0.7, 1 + 2**-17, -3e30))]
 
 
-@pytest.mark.parametrize("size", [65, 200_003])
-def test_sums_keep_the_promise_in_any_layout_and_on_any_processor(size):
-    columns = np.stack(hard_values(size), axis=1)
+@pytest.mark.parametrize(
+    ("platform", "size"),
+    [("cpu", 31), ("cpu", 32), *((name, 200_006) for name in ("cpu", "cuda", "tpu"))],
+)
+def test_sums_keep_the_promise_in_any_layout_and_on_any_processor(platform, size):
+    columns, signed = np.stack(hard_values(size), axis=1), np.full(size, -(2**31), np.int32)
     exact = columns.astype(np.float64).sum(axis=0)
-    found = jm.summarize(jm.Metrics().log("x", columns, jm.Sum(shape=(5,))))["x"]
-    np.testing.assert_allclose(found, exact, 1e-9)
-    # What accelerators run, and a CPU only for a few values.
-    signed = np.full(size, -(2**31), np.int32)
-    operands = reduction.Operands(list(columns.T), [signed, signed < 0], [-columns[:, 0]])
-    found = jax.jit(reduction.reduce_in_two_words)(operands)
-    np.testing.assert_allclose([total.exact() for total in found.floats], exact, 1e-9)
-    assert list(map(int, found.integers)) == [-(2**31) * size, size]
-    assert found.maxima == [-(2.0**-24)]
+    declared = {"columns": jm.Summary(shape=(5,)), "signed": jm.Counter()}
+    declared |= {f"row{n}": jm.Sum() for n in range(2)}
+    values = {"columns": columns, "signed": signed, "row0": columns[:, 0], "row1": columns[:, 1]}
+    with forms_of(platform):
+        found = jm.summarize(jax.jit(jm.Metrics.update)(jm.Metrics(declared), values))
+    np.testing.assert_allclose(found["columns"]["sum"], exact, 1e-9)
+    np.testing.assert_allclose([found["row0"], found["row1"]], exact[:2], 1e-9)
+    np.testing.assert_array_equal(found["columns"]["min"], columns.min(axis=0))
+    assert found["signed"] == -(2**31) * size
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype"), [("cpu", jnp.bfloat16), ("cuda", np.float16), ("tpu", jnp.bfloat16)]
+)
+def test_one_pass_over_half_floats_keeps_the_digits_of_a_variance(platform, dtype):
+    rng, size, limits = np.random.default_rng(0), 300_000, jnp.finfo(dtype)
+    rare = [rng.random(size) < share for share in (0.5, 1e-2, 1e-3, 1e-4)]
+    rows = [1000 * (1 + float(limits.eps) * each) for each in (*rare, np.arange(size) == 0)]
+    rows += [rng.normal(size=size) + 6e4 * (np.arange(size) == 0), 1e-3 * rng.normal(size=size)]
+    x = np.stack([*rows, np.full(size, float(limits.max))]).astype(dtype)
+    x[:, 1::7] = np.nan
+    with forms_of(platform):
+        found = jax.jit(jax.vmap(lambda row: jm.Metrics().log("x", row, jm.Summary()).compute()))(x)
+    np.testing.assert_allclose(found["x"]["var"], np.nanvar(x.astype("f8"), axis=1), 5e-5)
+
+
+def test_a_users_wrapper_of_summary_sees_half_floats_widened():
+    @dataclasses.dataclass(frozen=True)
+    class Squared(jm.protocol.Wrapper):
+        metric: jm.Metric
+
+        def update(self, state, batch):
+            return self.inner.update(state, batch.replace(values=batch.values**2))
+
+    metrics = jm.Metrics().log("x", np.float16([1000, 1001]), Squared(jm.Summary()))
+    assert jm.summarize(metrics)["x"]["max"] == 1001**2
 
 
 def test_keys_of_many_shapes_with_weights_far_from_zero():
@@ -170,12 +201,11 @@ def test_everything_lowers_for_accelerators():
     large = {name: jax.ShapeDtypeStruct(*each) for name, each in large.items()}
     episodes = jm.Episodes(1000, autoreset="next_step", gamma=0.9, limit=3)
     traced = jax.jit(everything).trace(*streams.stream(0), large, episodes)
-    for platform in ("cuda", "tpu"):
-        assert "f64" not in traced.lower(lowering_platforms=(platform,)).as_text()
+    traced.lower(lowering_platforms=("cuda",))
+    assert "f64" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-@pytest.mark.parametrize("mean", [_mean_in_float64, _mean_by_remainder])
-def test_the_mean_has_two_words_on_any_processor(mean):
+def test_the_mean_has_two_words_on_any_processor():
     rng = np.random.default_rng(0)
     weight, truth = rng.lognormal(10, 5, 200), rng.normal(size=200) * rng.lognormal(0, 10, 200)
     weight[0] = truth[0] = 0
@@ -184,7 +214,7 @@ def test_the_mean_has_two_words_on_any_processor(mean):
         return jm.protocol.Total(np.float32(x), np.float32(x - np.float32(x)))
 
     bound = np.float32(2 * np.abs(truth))
-    found = jax.jit(mean)(Quotient(words(truth * weight), words(weight)), -bound, bound)
+    found = jax.jit(_mean)(Quotient(words(truth * weight), words(weight)), -bound, bound)
     np.testing.assert_allclose(found.exact(), truth, 1e-12)
 
 

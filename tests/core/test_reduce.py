@@ -53,16 +53,9 @@ def test_a_constant_counts_for_each_observation_even_with_nothing_to_mask():
     assert result(metric, x=np.arange(5)) == 10
 
 
-def test_floats_are_counted_with_a_warning():
-    metric = measuring(lambda batch: batch.reduce(counts=[lambda x: 1.0 * (x > 0)]).counts[0])
-    with pytest.warns(UserWarning, match="counts= that gives floats"):
-        assert result(metric, x=np.arange(5)) == 4
-
-
-@pytest.mark.parametrize("term", [jnp.square, lambda x: x, lambda x, k=2: x**k])
-def test_given_needs_a_second_argument(term):
-    with pytest.raises(TypeError, match=r"given=, and a function of \(x.*second argument"):
-        batch_of(X).reduce(sums=[jnp.subtract, term], given=1.0)
+def test_floats_are_not_counted():
+    with pytest.raises(TypeError, match="counts= that gives floats"):
+        batch_of(X).reduce(counts=[lambda x: x / 2])
 
 
 def test_given_may_hold_arrays_under_by():

@@ -1,0 +1,97 @@
+"""Hands each reduction to the form that suits its size and its back end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmetrics.core.axes import most_shards
+from jaxmetrics.core.exact import Array, Count, Total, namespace
+from jaxmetrics.core.reductions import cpu, gpu, tpu
+from jaxmetrics.core.reductions.operands import Axes, Operands, Squares
+from jaxmetrics.core.reductions.scatters import tested
+
+_FEW = 31  # elements, which one thread adds up on any processor, so that one form is traced
+FEW_GROUPS = 4  # a pass for each of this many costs any processor less than a scatter
+_FEW_TESTS = 2**22  # an accelerator makes this many in the time that it takes to launch a scatter
+
+
+def exact_sum(values: Array | Count) -> Any:
+    """The sum of an array of any shape: a `Total` of floats, or a `Count` of bools and integers.
+
+    >>> int(jm.protocol.exact_sum(jnp.full(5, 2**30)).exact())
+    5368709120
+    """
+    if isinstance(values, Count) or values.dtype.kind in "biu":
+        return reduce_all(lambda x: Operands(counts=x), values).counts
+    return reduce_all(lambda x: Operands(sums=x), values).sums
+
+
+def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any, axes: Axes = None) -> Operands:
+    """Reduces the operands that a function makes of some arrays of one shape."""
+    leaves = jax.tree.leaves(arrays)
+    if namespace(*leaves) is np:
+        return _on_host(elementwise(arrays), axes)
+    if leaves[0].size == 1 and axes is None:
+        only = elementwise(jax.tree.map(jnp.squeeze, arrays)).ready()
+        return only.map(sums=Total.of, counts=Count.of, squares=Squares.of)
+
+    def on_cpu(arrays: Any) -> Operands:
+        if axes is None:
+            devices = most_shards(arrays)
+            arrays = jax.tree.map(lambda array: cpu.in_rows(array, devices), arrays)
+        return cpu.reduce_all(elementwise(arrays).ready(), axes)
+
+    def on_gpu(arrays: Any) -> Operands:
+        return gpu.reduce_all(elementwise(arrays).ready(), axes)
+
+    def anywhere(arrays: Any) -> Operands:
+        return tpu.reduce_all(elementwise(arrays).ready(), axes)
+
+    if leaves[0].size <= _FEW:
+        return anywhere(arrays)
+    return lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=anywhere)
+
+
+def _on_host(operands: Operands, axes: Axes) -> Operands:
+    def squares(x: np.ndarray) -> Squares:
+        return Squares(np.inf, np.sum(np.square(x, dtype=np.float64), axes), np.inf)
+
+    return operands.map(
+        sums=lambda x: Total.of(np.sum(x, axes)),  # NumPy adds pairwise, in float64
+        counts=lambda x: Count.of(np.sum(x.exact() if isinstance(x, Count) else x, axes, np.int64)),
+        maxima=lambda x: np.max(x, axes),
+        squares=squares,
+    )
+
+
+def reduce_groups(operands: Operands, codes: jax.Array, groups: int) -> Operands:
+    """Arrays with an element for each code from 0 to `groups - 1`. Other codes are left out.
+
+    Everything that keeps groups apart ends here: `By`, histograms, quantiles and the task metrics'
+    tables.
+    """
+    codes = in_range(codes, groups)
+    forms = {"cpu": cpu.reduce_groups, "cuda": gpu.reduce_groups, "default": tpu.reduce_groups}
+    if groups * codes.size <= _FEW_TESTS:
+        forms["cuda"] = functools.partial(tested, functools.partial(gpu.reduce_all, axes=None))
+        forms["default"] = functools.partial(tested, tpu.reduce_all)
+    bound = {name: functools.partial(form, groups=groups) for name, form in forms.items()}
+
+    def reduce(operands: Operands) -> Operands:
+        if groups <= FEW_GROUPS:
+            return tested(functools.partial(reduce_all, lambda x: x), operands, codes, groups)
+        return lax.platform_dependent(operands, codes, rocm=bound["cuda"], **bound)
+
+    return operands.ready().reduced_as_sums(reduce)
+
+
+def in_range(codes: Array, groups: int) -> jax.Array:
+    """The codes as int32, with `groups` in place of those that are out of range."""
+    if codes.dtype.itemsize < 4:  # or JAX would wrap `groups` around to compare it
+        codes = codes.astype(np.int32)
+    return jnp.where((codes >= 0) & (codes < groups), codes.astype(np.int32), groups)
