@@ -46,14 +46,14 @@ class Source(NamedTuple):
     may_be_no_log: bool = False
     is_alone: bool = False
 
-    @property
-    def is_json(self) -> bool:
-        """Whether the file is read as JSON Lines, as one with an unknown suffix is."""
-        return not self._is_events and isinstance(self.reader("step"), JsonlReader)
-
-    def text(self) -> bytes:
-        """The whole of a text log."""
-        return self.despite_changes(lambda source: parts.joined(source.logs()[self.files[0]]))
+    def our_lines(self) -> list[bytes]:
+        """The lines of its log, or none unless the `Jsonl` writer wrote that."""
+        if self._is_events or not isinstance(self.reader("step"), JsonlReader):
+            return []
+        text = self.despite_changes(lambda source: parts.joined(source.logs()[self.files[0]]))
+        lines = text.splitlines(keepends=True)
+        first = next((line for line in lines if not jsonl.is_blank(line)), b"")
+        return lines if jsonl.is_ours(first) else []
 
     def read(self, step: str | Sequence[str]) -> Log:
         """Its numbers. Another tool's text log has its steps under the first name that it has."""

@@ -28,9 +28,7 @@ class News(NamedTuple):
     """What a poll found.
 
     Attributes:
-        log: The records that no earlier poll gave, in the order of writing. Their times are in
-            `log.times`, their `_nonfinite` counts are among `log.curves`, and the places that
-            `locate=True` found are in `log.first_nonfinite`.
+        log: The records that no earlier poll gave, in the order of writing.
         starts_over: Whether `log` is the whole log, and so replaces what earlier polls gave.
             That is so on the first poll of a run, and after its log was replaced.
         outcome: The run's present outcome, as `read_outcome` gives it. One that cannot be read
@@ -40,30 +38,6 @@ class News(NamedTuple):
     log: Log
     starts_over: bool
     outcome: StoredOutcome | None
-
-
-class Follower:
-    """Remembers how far each of any number of runs has been read. It keeps none of their numbers.
-
-    Args:
-        step: The step column of other tools' text logs, or several of which the first is used.
-    """
-
-    def __init__(self, step: str | Sequence[str] = "step") -> None:
-        self._step = step
-        self._runs: dict[Location, _Run] = {}
-
-    def poll(self, source: Source) -> News:
-        """What is new in a run, given a source that `find_sources` has just found.
-
-        Raises:
-            OSError: The files could not be read. The next poll of this run starts over.
-            ValueError: The log is damaged. Until it changes, it is not read again.
-        """
-        run = self._runs.get(source.files[0])
-        if run is None:
-            run = self._runs[source.files[0]] = _Run(self._step)
-        return run.poll(source)
 
 
 @dataclasses.dataclass
@@ -93,7 +67,9 @@ class _Bookmark:
         return not to_compare
 
 
-class _Run:
+class Follower:
+    """Remembers how far one run has been read, and keeps none of its numbers."""
+
     def __init__(self, step: str | Sequence[str]) -> None:
         self._step = step
         self._listing: list[Entry] | None = None
@@ -104,6 +80,11 @@ class _Run:
         self._damage: ValueError | None = None
 
     def poll(self, source: Source) -> News:
+        """What is new in the run, given its source as `find_sources` has just found it.
+
+        After an `OSError`, the next poll starts over. A damaged log raises a `ValueError`, and is
+        not read again until it changes.
+        """
         if source.listing == self._listing:
             if self._damage is not None:
                 raise self._damage.with_traceback(None)

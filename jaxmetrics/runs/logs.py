@@ -31,6 +31,10 @@ Curve = tuple[np.ndarray, np.ndarray]  # steps, and the value at each
 Curves = dict[str, Curve]
 
 
+class NoLogError(ValueError):
+    """A file shows no sign of being a log, as a table of results does."""
+
+
 class Column(NamedTuple):
     """One key's numbers, with the position of the record that holds each."""
 

@@ -1,7 +1,6 @@
 """Reads one run back, with every kind of result and no optional package."""
 
 import collections
-import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +13,6 @@ from jaxmetrics.results.kinds import Result
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.finding import TRAINER_STATE, Source, find_sources, nothing_found
 from jaxmetrics.runs.formats import jsonl
-from jaxmetrics.runs.formats.jsonl_reader import is_ours
 from jaxmetrics.runs.logs import Curves
 from jaxmetrics.runs.storage import Location
 
@@ -50,12 +48,12 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
         {'loss': (array([10, 20]), array([4., 3.]))}
     """
     source = _only_source(storage.locate(folder))
-    if not (source.is_json and is_ours(text := source.text())):
+    lines = source.our_lines()
+    if not lines:
         log = source.read("step")
         return {key: (x.copy(), y) for key, (x, y) in (log.curves | log.copies).items()}
     steps, values = collections.defaultdict(list), collections.defaultdict(list)
-    lines = enumerate(text.splitlines(keepends=True), 1)
-    for step, key, result in _results(lines, source.files[0], source.files[0].parent):
+    for step, key, result in _results(enumerate(lines, 1), source.files[0], source.files[0].parent):
         steps[key].append(step)
         values[key].append(result.value)
         if result.edges:
@@ -72,12 +70,10 @@ def results_in(
     Of the lines that have the same such keys, it reads `most_lines` that are evenly spaced and end
     with the last. Only the `Jsonl` writer's log has any. Large arrays are left out.
     """
-    if not (source.is_json and is_ours(text := source.text())):
-        return
     markers = [f'":"{kind}"'.encode() for kind in kinds]
     kinds_of_keys = re.compile(b'"[^"]*(?:%s)' % b"|".join(markers))
     alike = collections.defaultdict(list)
-    for number, line in enumerate(io.BytesIO(text), 1):
+    for number, line in enumerate(source.our_lines(), 1):
         start = line.rfind(b'"kinds":{')  # it follows the numbers, which are slow to search
         if start >= 0 and any(marker in line[start:] for marker in markers):
             alike[tuple(kinds_of_keys.findall(line, start))].append((number, line))

@@ -20,12 +20,13 @@ class Watcher:
     """Adds up what a follower tells of one run."""
 
     def __init__(self, root, step="step"):
-        self._root, self._follower = storage.locate(root), Follower(step)
+        self._root = storage.locate(root)
+        self._followers = collections.defaultdict(lambda: Follower(step))
         self.points, self.fresh_starts = None, 0
 
     def poll(self):
         (source,) = find_sources(self._root)
-        self.news = self._follower.poll(source)
+        self.news = self._followers[source.files[0]].poll(source)
         if self.news.starts_over:
             self.points, self.fresh_starts = collections.defaultdict(list), self.fresh_starts + 1
         for key, (steps, values) in self.news.log.curves.items():

@@ -189,10 +189,10 @@ def _curve_mean(curve: Curve, floor: Curve) -> tuple[float, float]:
     weights = np.concatenate([gaps[:1] if gaps.size else [1], gaps])
     earlier = np.searchsorted(floor[0], steps[0] - weights[0], "right")
     if not earlier:
-        return float(np.average(values, weights=weights)), 0
+        return float(values @ weights / weights.sum()), 0
     missing = steps[0] - floor[0][0]
     values, weights = np.append(values, floor[1][earlier - 1]), np.append(weights, missing)
-    return float(np.average(values, weights=weights)), (missing - weights[0]) / weights.sum()
+    return float(values @ weights / weights.sum()), (missing - weights[0]) / weights.sum()
 
 
 def _diverged(curve: Curve, skipped: np.ndarray) -> bool:

@@ -85,10 +85,11 @@ FORMATS = {"terminal": as_terminal, "markdown": as_markdown, "csv": as_csv, "lat
 
 def _tabulated(table: "DataFrame", style: str, escape: Callable[[str], str]) -> str:
     """The table, and a line that says which direction is better."""
-    tabulate = require("tabulate", install="tabulate", purpose="Printing a table").tabulate
+    tabulate = require("tabulate", install="tabulate", purpose="Printing a table")
+    tabulate.MIN_PADDING = 0  # or a row outgrows 100 columns; only the command gets here
     header, *rows = _cells(table, escape)
     sides = ["left" if at < table.index.nlevels else "right" for at in range(len(header))]
-    text = tabulate(rows, header, style, colalign=sides, disable_numparse=True)
+    text = tabulate.tabulate(rows, header, style, colalign=sides, disable_numparse=True)
     return f"{text}\n\n{escape(str(table.columns.name))}\n"
 
 

@@ -118,6 +118,8 @@ def _check_names_agree(runs: Sequence[LoadedRun], group: str) -> None:
 
     Names that differ only in their digits, as `trial1` and `trial2` or two dates do, are repeats.
     """
+    if all(run.seeds for run in runs):
+        return
     first_with: dict[frozenset[tuple[str, Any]], LoadedRun] = {}
     for run in sorted(runs, key=lambda run: not run.seeds):
         settings = frozenset(item for item in run.config.items() if not is_seed(item[0]))

@@ -13,6 +13,7 @@ from jaxmetrics.analysis.load.run import LoadedRun, named
 from jaxmetrics.analysis.load.selection import Where, runs_where
 from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs.configs import spelt_alike
+from jaxmetrics.runs.logs import NoLogError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -106,10 +107,9 @@ def without_strays(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
     kept: list[LoadedRun] = []
     strays: list[LoadedRun] = []
     for run in runs:
-        is_doubtful = isinstance(run.error, ImportError) or (
-            run.source and run.source.may_be_no_log
-        )
-        (strays if run.error and is_doubtful else kept).append(run)
+        may_be_no_log = run.source is not None and run.source.may_be_no_log
+        is_stray = may_be_no_log and isinstance(run.error, NoLogError | ImportError)
+        (strays if is_stray else kept).append(run)
     if all(run.error and not run.source for run in kept):  # only folders with no log are left
         raise _error_of((strays or kept)[0])
     if strays:

@@ -1,6 +1,7 @@
 """One run as the rest of `analysis` sees it, and how names are listed for people."""
 
 import dataclasses
+import functools
 import re
 import time
 from collections.abc import Iterable
@@ -40,7 +41,7 @@ class LoadedRun:
     error: Exception | None = None
     read_at: float = dataclasses.field(default_factory=time.time)
 
-    @property
+    @functools.cached_property
     def seeds(self) -> frozenset[tuple[str, Any]]:
         """The entries of its config that are seeds."""
         return frozenset((name.lower(), x) for name, x in self.config.items() if is_seed(name))

@@ -96,7 +96,7 @@ class Watcher:
         self, folders: Folders, step: str | Sequence[str], where: Where | None = None
     ) -> None:
         self._folders, self._where = folders, where or {}
-        self._follower = Follower(step)
+        self._followers: dict[Location, Follower] = collections.defaultdict(lambda: Follower(step))
         self._progress: dict[Location, Progress] = collections.defaultdict(Progress)
         self._configs: dict[Location, tuple[Source, StoredConfig | None]] = {}
 
@@ -112,7 +112,7 @@ class Watcher:
             return Progress().status(run, None, time.time())
         log, outcome = run.source.files[0], None
         try:
-            news = self._follower.poll(run.source)
+            news = self._followers[log].poll(run.source)
         except UNREADABLE as error:
             run = dataclasses.replace(run, error=error)
         else:

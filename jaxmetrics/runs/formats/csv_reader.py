@@ -24,6 +24,7 @@ from jaxmetrics.runs.logs import (
     Clock,
     Column,
     Log,
+    NoLogError,
     Records,
     as_number,
     empty_log,
@@ -118,7 +119,7 @@ class CsvReader:
         try:
             return data.decode("utf-8-sig")
         except ValueError as error:
-            raise ValueError(f"{self._path} cannot be read ({error}). {_HOW_TO_SAVE}") from error
+            raise NoLogError(f"{self._path} cannot be read ({error}). {_HOW_TO_SAVE}") from error
 
     def _split_header(self, text: str) -> tuple[_Header, str]:
         """The header, and the text after it."""
@@ -131,7 +132,7 @@ class CsvReader:
         is_ours = set(names).issuperset(csv.OWN_COLUMNS)
         step = "step" if is_ours else _step_column(names, self._steps)
         if step is None:
-            raise ValueError(f"{no_step_column(self._path, self._steps, names)} {_HOW_TO_SAVE}")
+            raise NoLogError(f"{no_step_column(self._path, self._steps, names)} {_HOW_TO_SAVE}")
         if _DOWNLOAD_COLUMNS.issubset(map(str.lower, names)):
             download = DOWNLOAD.fullmatch(self._name)
             renamed = {"wall time": "time", "value": download["tag"] if download else "Value"}

@@ -6,7 +6,6 @@ damaged.
 """
 
 import collections
-import io
 import itertools
 import json
 import math
@@ -25,6 +24,7 @@ from jaxmetrics.runs.logs import (
     Clock,
     Column,
     Log,
+    NoLogError,
     Records,
     as_number,
     no_step_column,
@@ -38,12 +38,6 @@ _TEXTS_LOOKED_AT = 100  # of each key, to tell whether they were meant as number
 _NUMBERS = {int, float, bool}
 
 _Object = dict[str, Any]  # as JSON has it
-
-
-def is_ours(text: bytes) -> bool:
-    """Whether the `Jsonl` writer wrote a log."""
-    first = next(itertools.filterfalse(jsonl.is_blank, io.BytesIO(text)), b"")
-    return jsonl.is_ours(first.lstrip(b"\r").partition(b"\r")[0])
 
 
 class JsonlReader:
@@ -83,7 +77,7 @@ class JsonlReader:
                 return
             self._is_ours = jsonl.is_ours(lines[first])
             if not self._is_ours:
-                self._parsed(first, lines[first], f"{FORMATS} Convert it to one of those.")
+                self._parsed(first, lines[first], is_first=True)
         has_places, unread = FIRST_NONFINITE.encode() in text, iter(lines.items())
         at_once = _LINES_AT_ONCE if self._is_ours or self._foreign.knows_steps else len(lines)
         while batch := dict(itertools.islice(unread, at_once)):
@@ -108,7 +102,7 @@ class JsonlReader:
             return dict(zip(lines, objects, strict=True))
         return {n: self._parsed(n, line) for n, line in lines.items() if not jsonl.is_blank(line)}
 
-    def _parsed(self, number: int, line: bytes, advice: str = "Repair this line.") -> _Object:
+    def _parsed(self, number: int, line: bytes, is_first: bool = False) -> _Object:
         try:
             parsed = json.loads(line.decode("utf-8-sig"))
             if isinstance(parsed, dict):
@@ -116,9 +110,10 @@ class JsonlReader:
             raise ValueError(f"found a {type(parsed).__name__}")
         except ValueError as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-            raise ValueError(
-                f"Line {number} of {self._path} is not one JSON object in UTF-8 ({cause}). {advice}"
-            ) from error
+            message = f"Line {number} of {self._path} is not one JSON object in UTF-8 ({cause})."
+            if is_first:
+                raise NoLogError(f"{message} {FORMATS} Convert it to one of those.") from error
+            raise ValueError(f"{message} Repair this line.") from error
 
 
 class TrainerStateReader:
@@ -186,7 +181,7 @@ class _ForeignRecords:
     def take(self) -> Log:
         first = min(self._stepless, default=0)
         if self._stepless and self._step_name is None:
-            raise ValueError(no_step_column(self._path, self._step_names, self._stepless[first]))
+            raise NoLogError(no_step_column(self._path, self._step_names, self._stepless[first]))
         if self._stepless:
             warnings.warn(
                 f"{len(self._stepless):,} {self._unit}(s) of {self._path} have no "

@@ -331,6 +331,9 @@ def test_a_table_beside_the_runs_is_passed_over(tmp_path):
     log(tmp_path, {1: 1}, run=0)
     with pytest.warns(UserWarning, match=r"left out.*table\.csv"):
         assert jm.read_runs(tmp_path).run.tolist() == ["seed_0"]
+    (tmp_path / "table.csv").write_text("step,return\n1,2\n2,(3)\n")
+    with pytest.raises(ValueError, match="Row 3"):  # a log that is damaged is no stray
+        jm.read_runs(tmp_path)
 
 
 def test_a_log_with_no_record_yet_is_no_error(tmp_path):
