@@ -8,6 +8,7 @@ interval. Only reading differs: `compute` leaves both out, and the host gets the
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ _LOOPS_AT = _TIME_WORDS + 1
 _KEY_AT = _LOOPS_AT + _MOST_LOOPS
 _WORDS = _KEY_AT + _KEY_BYTES // 4
 _NEVER = np.uint32(2**32 - 1)  # in every word of an empty place, so that it is later than any other
-NEVER_SEEN = 2**30
+_NO_DELAY = 2**30  # stands for a tap that saw nothing
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -82,42 +83,69 @@ def entries() -> list[Entry]:
     return [Entry(CALLS, Calls(), (CALLS,)), Entry(PLACE, FirstPlace(), (PLACE,))]
 
 
+class Loop(NamedTuple):
+    """A scan around a tap."""
+
+    period: int  # the number of taps in one iteration
+    first: int  # the index of the iteration that runs first
+
+
+class Place(NamedTuple):
+    """Where a tap is, in a stretch of the program that has no branches and no open-ended loops."""
+
+    name: str  # by which to tell the user of it
+    start: int  # the number of taps before it first runs
+    loops: tuple[Loop, ...] = ()  # outermost first
+
+
 def earliest(
-    taps: Sequence[tuple[str, int, Sequence[tuple[int, int]]]],
-    delays: jax.Array,
+    seen: Sequence[tuple[Sequence[Place], jax.Array]],
     call: Count,
     clock: jax.Array,
-    loop: Sequence[jax.Array],
+    around: Sequence[jax.Array],
 ) -> jax.Array:
-    """What to feed to `PLACE`: the first place at which one of some taps saw a non-finite value.
+    """What to feed to `PLACE`: where a stretch of the program first saw a non-finite value.
 
     Args:
-        taps: Each one's key, the number of taps between `clock` and its first run, and the loops
-            around it. A loop is its number of taps in one iteration, and its first index.
-        delays: For each, the number of taps from its first run to that place, or else `NEVER_SEEN`.
+        seen: Sets of taps, each with flags shaped `[*loops, taps]` for where they saw one.
         call: The number of earlier calls.
-        clock: The number of earlier taps in this call.
-        loop: The indices of the loops around all of them.
+        clock: The number of taps in this call before the stretch.
+        around: The index of each loop around the stretch.
     """
-    by_key = sorted(range(len(taps)), key=lambda at: taps[at][0])  # which decides a tie
-    names, starts, loops = zip(*(taps[at] for at in by_key), strict=True)
-    delays = delays[np.array(by_key)]
-    times = delays + np.array(starts, np.int32)
-    first = times.argmin()
-    # For each loop of each tap: the taps in one iteration of it and of the loop around it.
-    table = np.ones((len(names), 3, _MOST_LOOPS), np.int32) * np.int32([[1], [1], [0]])
-    for row, each in zip(table, loops, strict=True):
-        outer = NEVER_SEEN
-        for at, (period, start) in zip(range(len(loop), _MOST_LOOPS), each, strict=False):
-            row[:, at], outer = (period, outer, start), period
-    periods, outer_periods, firsts = jnp.asarray(table)[first]
-    indices = abs(firsts - delays[first] % outer_periods // periods)
-    indices = jnp.concatenate([*(x[None] for x in loop), indices[len(loop) :]])[:_MOST_LOOPS]
-    depths = jnp.array([min(len(loop) + len(each), _MOST_LOOPS) for each in loops], np.uint32)
-    head = jnp.stack([call.high, call.low, clock + jnp.uint32(times[first]), depths[first]])
-    key = jnp.asarray(np.stack([_key_words(key) for key in names]))[first]
-    words = jnp.concatenate([head, indices.astype(np.uint32), key])
-    return jnp.where(times[first] < NEVER_SEEN, words, _NEVER)
+    places = [place for each, _ in seen for place in each]
+    by_name = sorted(range(len(places)), key=places.__getitem__)  # which decides a tie
+    places = [places[at] for at in by_name]
+    delays = jnp.concatenate([_delays(*each) for each in seen])[np.array(by_name)]
+    times = delays + np.array([place.start for place in places], np.int32)
+    winner = times.argmin()
+
+    table = np.array([_loop_table(place.loops, len(around)) for place in places], np.int32)
+    outer_periods, periods, firsts = jnp.asarray(table)[winner].T
+    indices = abs(firsts - delays[winner] % outer_periods // periods)
+    indices = jnp.concatenate([*(each[None] for each in around), indices[len(around) :]])
+    depths = jnp.array([min(len(around) + len(x.loops), _MOST_LOOPS) for x in places], np.uint32)
+    head = jnp.stack([call.high, call.low, clock + jnp.uint32(times[winner]), depths[winner]])
+    key = jnp.asarray(np.stack([_key_words(place.name) for place in places]))[winner]
+    words = jnp.concatenate([head, indices[:_MOST_LOOPS].astype(np.uint32), key])
+    return jnp.where(times[winner] < _NO_DELAY, words, _NEVER)
+
+
+def _delays(places: Sequence[Place], saw: jax.Array) -> jax.Array:
+    """For each tap, the number of taps from its first run to the first that saw something."""
+    delays = jnp.zeros(saw.shape, np.int32)
+    for axis in range(saw.ndim - 1):
+        loops = np.array([place.loops[axis] for place in places], np.int32)
+        periods, firsts = (jnp.broadcast_to(each, saw.shape) for each in loops.T)
+        delays += periods * abs(jax.lax.broadcasted_iota(np.int32, saw.shape, axis) - firsts)
+    return jnp.where(saw, delays, _NO_DELAY).min(range(saw.ndim - 1))
+
+
+def _loop_table(loops: Sequence[Loop], skipped: int) -> list[tuple[int, int, int]]:
+    """For each index of a place: the period of the loop around it, its own, and its first value."""
+    outer_periods = [_NO_DELAY, *(loop.period for loop in loops)]
+    own = [(outer, *loop) for outer, loop in zip(outer_periods, loops, strict=False)]
+    always_zero = [(1, 1, 0)]
+    return (always_zero * skipped + own + always_zero * _MOST_LOOPS)[:_MOST_LOOPS]
 
 
 def _key_words(key: str) -> np.ndarray:

@@ -147,7 +147,7 @@ class Group:
         if len(stacks) > 1 and is_measured(recipe.metric):  # so that the merge compiles only once
             keys = [self.layout.entries[row].key for index, _ in stacks for row in index]
             parts = [kernels.measure(recipe, over_time, stackable) for _, stackable in stacks]
-            return self.followed(keys, rows.joined(parts))
+            return self.followed(keys, rows.joined(rows.apart(parts)))
         return self._replaced(
             [
                 (index, kernels.advance(recipe, over_time, rows.take(arrays, index), stackable))

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -22,12 +22,13 @@ from jaxmetrics.core.axes import compiled, unsharded, vmap_over
 from jaxmetrics.core.exact import Count
 from jaxmetrics.core.protocol import is_measured
 from jaxmetrics.core.reductions.reduction import exact_sum
-from jaxmetrics.engine import blocks, first_nonfinite, kernels, rows
+from jaxmetrics.engine import blocks, kernels, rows
 from jaxmetrics.engine.feeds import Feed
+from jaxmetrics.engine.first_nonfinite import Place
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import Metrics, groups_of, with_groups
 from jaxmetrics.engine.packing import WORDS, Arrays
-from jaxmetrics.engine.recipe import Recipe, Row
+from jaxmetrics.engine.recipe import Missing, Recipe, Row
 
 _LARGEST_ROW = 2**16  # bytes; a larger state is updated where it lies
 
@@ -36,15 +37,7 @@ class Tick(NamedTuple):
     """What one row of a partial result is of."""
 
     key: str
-    name: str  # by which `locate` tells the user of it
-    order: int  # the number of taps that run before it, in the first iteration of each loop
-
-
-class Loop(NamedTuple):
-    """A loop that stacked a partial result."""
-
-    taps: int  # in one iteration
-    first: int  # the index of the iteration that runs first
+    place: Place
 
 
 @struct.dataclass
@@ -54,7 +47,7 @@ class Partial:
     Attributes:
         rows: Packed states, shaped `[*axes, ticks, *shape, ...]`. For ticks that are in the state
             already there is no recipe, and only flags for whether each saw a non-finite value.
-        axes: Outermost first. None stands for devices, or for the blocks of one value.
+        axes: Whether each is a loop's. The others are for devices, or for the blocks of a value.
         apart: For each loop, innermost first, whether the key keeps its iterations apart. If any
             does, the key's metric is a `By` of the recipe's, with a group for each iteration.
     """
@@ -62,22 +55,18 @@ class Partial:
     rows: Arrays
     recipe: Recipe | None = struct.field(pytree_node=False)
     ticks: tuple[Tick, ...] = struct.field(pytree_node=False)
-    axes: tuple[Loop | None, ...] = struct.field(pytree_node=False, default=())
+    axes: tuple[bool, ...] = struct.field(pytree_node=False, default=())
     apart: tuple[bool, ...] = struct.field(pytree_node=False, default=())
 
-    def after(self, taps: int) -> Self:
-        """The same, for a program in which more taps ran before these."""
-        ticks = tuple(tick._replace(order=tick.order + taps) for tick in self.ticks)
-        return dataclasses.replace(self, ticks=ticks)
-
-    def along(self, axis: Loop | None) -> Self:
-        """Says what the new first axis of the rows is."""
-        return dataclasses.replace(self, axes=(axis, *self.axes))
+    def moved(self, change: Callable[[Place], Place], *axes: bool) -> Self:
+        """The same results at other places in the program, and with these new first axes."""
+        ticks = tuple(Tick(key, change(place)) for key, place in self.ticks)
+        return dataclasses.replace(self, ticks=ticks, axes=(*axes, *self.axes))
 
     def saw_nonfinite(self) -> jax.Array:
         """Flags with an axis for each loop, and then one for the ticks."""
         flags = self.rows[WORDS] if self.recipe is None else _nonfinite(self.recipe, self.rows)
-        side_by_side = [at for at, axis in enumerate(self.axes) if axis is None]
+        side_by_side = [at for at, is_loop in enumerate(self.axes) if not is_loop]
         return flags.any([*side_by_side, *range(len(self.axes) + 1, flags.ndim)])
 
 
@@ -92,7 +81,7 @@ def waiting_bytes(recipe: Recipe) -> int:
 def measured(recipe: Recipe, feeds: dict[Tick, Feed], apart: tuple[bool, ...]) -> Partial:
     """The ticks of feeds that have one signature."""
     found = blocks.measure(recipe, list(feeds.values()))
-    axes = (None,) * (found[WORDS].ndim - len(recipe.metric.shape) - 2)
+    axes = (False,) * (found[WORDS].ndim - len(recipe.metric.shape) - 2)
     return Partial(found, recipe, tuple(feeds), axes, apart)
 
 
@@ -119,7 +108,9 @@ def joined(partials: Sequence[Partial]) -> list[Partial]:
         alike[each.recipe, each.axes, each.apart, shape[:rank], shape[rank + 1 :]].append(each)
 
     def one(members: list[Partial]) -> Partial:
-        found = rows.joined([unsharded(each.rows) for each in members], len(members[0].axes))
+        found = rows.joined(
+            rows.apart([unsharded(each.rows) for each in members]), len(members[0].axes)
+        )
         ticks = tuple(tick for each in members for tick in each.ticks)
         return dataclasses.replace(members[0], rows=blocks.gathered(found), ticks=ticks)
 
@@ -130,59 +121,36 @@ def merged(metrics: Metrics, partials: Sequence[Partial]) -> Metrics:
     """The state after the ticks of `joined` partial results."""
     groups = []
     for group in groups_of(metrics):
-        own = [piece for each in partials if each.recipe for piece in _rows_for(group, each)]
+        own = [x for x in partials if x.recipe and x.ticks[0].key in group.layout.rows]
         if own:
             groups.append(_followed(group, own))
     return with_groups(metrics, groups)
 
 
-def first_place(
-    partials: Sequence[Partial], call: Count, clock: jax.Array, loop: Sequence[jax.Array]
-) -> jax.Array:
-    """Where the first of these ticks saw a non-finite value, to feed to `first_nonfinite.PLACE`."""
-    candidates, delays = [], []
-    for each in partials:
-        loops, saw = [axis for axis in each.axes if axis is not None], each.saw_nonfinite()
-        delay = jnp.zeros(saw.shape, np.int32)
-        for axis, (taps, first) in enumerate(loops):
-            delay += taps * abs(jax.lax.broadcasted_iota(np.int32, saw.shape, axis) - first)
-        delays.append(jnp.where(saw, delay, first_nonfinite.NEVER_SEEN).min(range(len(loops))))
-        candidates += [(tick.name, tick.order, loops) for tick in each.ticks]
-    return first_nonfinite.earliest(candidates, jnp.concatenate(delays), call, clock, loop)
-
-
-def _rows_for(group: Group, partial: Partial) -> list[tuple[list[str], Arrays]]:
-    """The keys of a group among the ticks, if there are any, and a row for each of those ticks."""
-    if partial.ticks[0].key not in group.layout.rows:
-        return []
-    loops = [at for at, axis in enumerate(partial.axes) if axis is not None]
-    apart = sorted(at for at, flag in zip(loops[::-1], partial.apart, strict=False) if flag)
-    pooled = _pooled(partial.recipe, group.recipe, len(partial.axes), tuple(apart), partial.rows)
-    return [([tick.key for tick in partial.ticks], pooled)]
-
-
-def _followed(group: Group, pieces: Sequence[tuple[list[str], Arrays]]) -> Group:
-    """The group after these rows, of which a key may have several."""
-    places = collections.defaultdict(list)
-    for at, key in enumerate(key for keys, _ in pieces for key in keys):
-        places[key].append(at)
+def _followed(group: Group, partials: Sequence[Partial]) -> Group:
+    """The group after these ticks, of which a key may have several."""
+    pooled = [_pooled(x.recipe, group.recipe, x.axes, x.apart, x.rows) for x in partials]
+    positions = collections.defaultdict(list)
+    for at, tick in enumerate(tick for each in partials for tick in each.ticks):
+        positions[tick.key].append(at)
     by_count = collections.defaultdict(list)
-    for key in sorted(places):
-        by_count[len(places[key])].append(key)
-    found = rows.joined([each for _, each in pieces])
-    parts = []
+    for key in sorted(positions):
+        by_count[len(positions[key])].append(key)
+    found, totals = rows.joined(pooled), []
     for count, keys in by_count.items():
-        part = rows.take(found, np.array([places[key] for key in keys], np.int32).T.ravel())
+        part = rows.take(found, np.array([positions[key] for key in keys], np.int32).T.ravel())
         part = jax.tree.map(lambda x, count=count: x.reshape(count, -1, *x.shape[1:]), part)
-        parts.append(kernels.total(group.recipe, part))
-    return group.followed([key for keys in by_count.values() for key in keys], rows.joined(parts))
+        totals.append(kernels.total(group.recipe, part))
+    return group.followed([key for keys in by_count.values() for key in keys], rows.joined(totals))
 
 
 @compiled(0, 1, 2, 3)
 def _pooled(
-    recipe: Recipe, own: Recipe, rank: int, apart: tuple[int, ...], found: Arrays
+    recipe: Recipe, own: Recipe, axes: tuple[bool, ...], flags: tuple[bool, ...], found: Arrays
 ) -> Arrays:
-    """A row of the keys' `own` recipe for each tick, from `rank` axes of rows for each."""
+    """One row of the keys' `own` recipe for each tick of a partial result."""
+    rank, loops = len(axes), [at for at, is_loop in enumerate(axes) if is_loop]
+    apart = sorted(at for at, flag in zip(loops[::-1], flags, strict=False) if flag)
 
     def in_two_axes(array: jax.Array) -> jax.Array:
         array = jnp.moveaxis(array, apart, range(rank - len(apart), rank))
@@ -207,5 +175,5 @@ def _nonfinite(recipe: Recipe, found: Arrays, before: Arrays | None = None) -> j
     def count(arrays: Arrays) -> Count:
         return vmap_over(recipe.unpack, arrays[WORDS].ndim - 1)(arrays).nonfinite
 
-    new = count(found) if before is None else count(found) - count(before)
+    new = Missing.of(count(found) if before is None else count(found) - count(before)).skipped
     return (new.low | new.high) != 0

@@ -25,10 +25,12 @@ def take(arrays: Arrays, rows: np.ndarray) -> Arrays:
 
 
 def joined(parts: Sequence[Arrays], axis: int = 0) -> Arrays:
-    if len(parts) == 1:
-        return parts[0]
-    # Without the barrier, XLA may fuse what made all the parts into one slowly compiled kernel.
-    return jax.tree.map(lambda *x: lax.concatenate(x, axis), *lax.optimization_barrier(parts))
+    return jax.tree.map(lambda *x: lax.concatenate(x, axis), *parts)
+
+
+def apart(parts: Sequence[Arrays]) -> Sequence[Arrays]:
+    """Keeps XLA from fusing what made all the parts into one slowly compiled kernel."""
+    return lax.optimization_barrier(parts) if len(parts) > 1 else parts
 
 
 def replaced(arrays: Arrays, new: Sequence[tuple[np.ndarray, Arrays]]) -> Arrays:

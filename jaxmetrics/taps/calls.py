@@ -133,7 +133,7 @@ def tap_with(key: str, value: Any, **options: Any) -> None:
         bind_tap(made, operands)
 
 
-def tap_declared(key: str, values: Any, declaration: Any, _: Any = None) -> None:
+def tap_declared(key: str, values: Any, declaration: Any) -> None:
     """Taps one `update` of a tree of metrics under `key`, so that they can share sources."""
     if collecting.value:
         tap_with(key, values, declaration=declaration)

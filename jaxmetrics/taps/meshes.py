@@ -73,7 +73,7 @@ class Placement(NamedTuple):
     def _counted(self, reader: Reader, spreads: Sequence[Feed]) -> Axes:
         """The axes along which every device counts."""
         value = Spread.of([each.value for each in spreads])
-        masks = Spread.of([self.guards, [(x.masks, x.weights, x.skipped) for x in spreads]])
+        masks = Spread.of([self.guards, [(x.masks, x.weights) for x in spreads]])
         if value.axes or value.has_input or (masks.axes and masks.has_input):
             return value.axes | masks.axes
         # A constant, such as `len(x)`, describes the device's own part of something.

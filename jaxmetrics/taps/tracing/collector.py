@@ -24,9 +24,10 @@ from jax.extend.core import JaxprEqn
 from jaxmetrics.core.exact import Count, select
 from jaxmetrics.engine import first_nonfinite, partials, subsets
 from jaxmetrics.engine.feeds import Feed
+from jaxmetrics.engine.first_nonfinite import Loop, Place
 from jaxmetrics.engine.group import MOST_STACKED
 from jaxmetrics.engine.metrics import Metrics, entries_of, groups_of
-from jaxmetrics.engine.partials import Loop, Partial, Tick
+from jaxmetrics.engine.partials import Partial, Tick
 from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.taps import meshes
 from jaxmetrics.taps.taps import Lanes, Reader, StateCall, Tap
@@ -47,11 +48,22 @@ class Left:
     taps: int = struct.field(pytree_node=False, default=0)
 
     def then(self, later: "Left") -> "Left":
-        shifted = (each.after(self.taps) for each in later.partials)
+        def delayed(place: Place) -> Place:
+            return place._replace(start=self.taps + place.start)
+
+        shifted = (each.moved(delayed) for each in later.partials)
         return Left((*self.partials, *shifted), self.taps + later.taps)
 
-    def along(self, axis: Loop | None, repeats: int = 1) -> "Left":
-        return Left(tuple(each.along(axis) for each in self.partials), self.taps * repeats)
+    def stacked_by_scan(self, length: int, first: int) -> "Left":
+        def in_loop(place: Place) -> Place:
+            return place._replace(loops=(Loop(self.taps, first), *place.loops))
+
+        return Left(tuple(each.moved(in_loop, True) for each in self.partials), self.taps * length)
+
+    def stacked_by_devices(self) -> "Left":
+        return Left(
+            tuple(each.moved(lambda place: place, False) for each in self.partials), self.taps
+        )
 
 
 class _Scan(NamedTuple):
@@ -157,7 +169,7 @@ class Collector(Visitor):
         return self.replace_with(loop=(*self.loop[:-1], self.loop[-1] + by), left=Left()), self.left
 
     def after_scan(self, stacked: Left, length: int, first: int) -> Self:
-        return self.replace_with(left=stacked.along(Loop(stacked.taps, first), length))
+        return self.replace_with(left=stacked.stacked_by_scan(length, first))
 
     def _can_stay_open(self, sites: Sequence[Site]) -> bool:
         size = 0
@@ -181,7 +193,7 @@ class Collector(Visitor):
         inputs = tap.inputs(values, lanes)
 
         def waiting(reader: Reader) -> _Waiting:
-            tick = Tick(reader.entry.key, reader.name, self.left.taps)
+            tick = Tick(reader.entry.key, Place(reader.name, self.left.taps))
             own = {name: inputs[name] for name in reader.names.values()}
             own = placement.without_copies(tap, reader, own)
             is_stacked = not reader.is_layered or all(scan.is_open for scan in layers)
@@ -224,7 +236,8 @@ class Collector(Visitor):
         found = partials.joined(last.left.partials)
         metrics, clock = partials.merged(last.metrics, found), last.clock
         if last.call is not None and clock is not None:
-            place = partials.first_place(found, last.call, clock, last.loop)
+            seen = [([x.place for x in each.ticks], each.saw_nonfinite()) for each in found]
+            place = first_nonfinite.earliest(seen, last.call, clock, last.loop)
             metrics = metrics.update({first_nonfinite.PLACE: place})
             clock += np.uint32(last.left.taps)
         return last.replace_with(metrics=metrics, clock=clock, left=Left())

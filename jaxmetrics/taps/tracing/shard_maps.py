@@ -69,7 +69,7 @@ def _collected(equation: JaxprEqn, operands: Sequence[Any], whole: Collector) ->
     results, (parts, clocks, left) = mapped(list(operands), whole.replace_with(metrics=moved))
     metrics = subsets.overwritten(whole.metrics, parts.combine()) if parts else whole.metrics
     clock = jax.tree.map(jnp.max, clocks)
-    return results, whole.replace_with(metrics=metrics, clock=clock, left=left.along(None))
+    return results, whole.replace_with(metrics=metrics, clock=clock, left=left.stacked_by_devices())
 
 
 def _mapped(params: Params, on_device: Callable, visitor_out: PartitionSpec) -> Callable:
