@@ -1,6 +1,7 @@
 """Compiled operations on a group's arrays, which are shaped `[*leading, keys, *shape, ...]`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -16,6 +17,7 @@ from jaxmetrics.core.axes import (
     wherever_sharded,
 )
 from jaxmetrics.core.exact import Array
+from jaxmetrics.core.reductions import side_by_side
 from jaxmetrics.engine.feeds import Feed, prepared, spread, stacked
 from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Reading, Recipe
@@ -71,7 +73,8 @@ def _each_row(
         function = jax.vmap(function, in_axes=(0, -axis))
 
     def one_key(row: Arrays, feed: Feed) -> Arrays:
-        return function(row, spread(recipe.protocol, over_time, feed))
+        with side_by_side(math.prod(recipe.metric.shape)):
+            return function(row, spread(recipe.protocol, over_time, feed))
 
     def all_keys(arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
         ready = [prepared(recipe.metric, over_time, feed) for feed in feeds]

@@ -21,7 +21,7 @@ from flax import struct
 from jaxmetrics.core.axes import compiled, unsharded, vmap_over
 from jaxmetrics.core.exact import Count
 from jaxmetrics.core.protocol import is_measured
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.engine import blocks, kernels, rows
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.first_nonfinite import Place

@@ -19,7 +19,7 @@ from jaxmetrics.core.batch import Batch, flattened, screened, skipped_in
 from jaxmetrics.core.exact import Array, Count, Tree, float_dtype, namespace, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.engine.feeds import Feed, Form, unmasked
 from jaxmetrics.engine.packing import WORDS, Arrays, Packing
 from jaxmetrics.results.kinds import ResultType, Table

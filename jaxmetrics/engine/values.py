@@ -65,9 +65,6 @@ class Leading:
     array: Any
 
 
-Input = Feed
-
-
 def flatten_inputs(tree: Any, mask: Any = None, key: str = "") -> dict[str, Feed]:
     """The inputs in a tree of values, by key."""
     inputs = _unwrap(Feed(key, tree, () if mask is None else (mask,)))

@@ -41,7 +41,7 @@ class Watched(NamedTuple):
     """
 
     identity: Hashable
-    check: Callable[[list[tuple[tuple[int, ...], jax.P]]], None] | tuple = ()
+    check: Callable[[list[tuple[tuple[int, ...], jax.P]]], None]
 
 
 class Reader(NamedTuple):

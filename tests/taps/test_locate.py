@@ -184,8 +184,7 @@ def on_devices(metrics, x):
 def test_a_restart_on_other_devices_and_with_other_keys(tmp_path):
     metrics = on_devices(after(broken()), [broken(), broken((2, 0)), broken((1, 1)), broken()])
     jm.save(tmp_path / "saved.npz", metrics)
-    with pytest.warns(UserWarning, match=r"Dropped the keys \['a'\]"):
-        metrics = jm.load(tmp_path / "saved.npz", like=jm.Metrics({"z": jm.Mean()}))
+    metrics = jm.load(tmp_path / "saved.npz", like=jm.Metrics({"z": jm.Mean()}), drop="a")
     metrics = on_devices(metrics, [broken((0, 0)), broken()])
     assert place(metrics) == {"key": "a", "call": 1, "loop": [1]}
     metrics = on_devices(metrics.reset(), [broken(), broken((0, 0))])

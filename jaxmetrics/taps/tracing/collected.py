@@ -95,7 +95,7 @@ def _declared(metrics: Metrics, sites: Sequence[Site]) -> Metrics:
     for site in sites:
         tap = site.tap
         require_plain(metrics, tap.keys)
-        if tap.watched is not None and tap.watched.check:
+        if tap.watched is not None:
             tap.watched.check([each for x in _shard_maps(site) for each in _inputs_of(x)])
         if tap.declaration is None:
             new = tap.entries(known, read, _iterations(site) if any(tap.apart) else None)
