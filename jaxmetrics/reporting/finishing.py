@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+
 from jaxmetrics.core import keys
+from jaxmetrics.core.exact import Tree
 from jaxmetrics.reporting import host_values
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.request import Request
@@ -29,12 +32,11 @@ class Finisher:
             raise TypeError(
                 f"Callbacks are functions of a record, but got {self._callbacks!r:.80}."
             )
-        self._timings: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
+        self._timings: dict[str, list[float]] = collections.defaultdict(list)
         self._latest: list[Record] = []
 
     def add_timing(self, key: str, seconds: float) -> None:
-        self._timings[key][0] += seconds
-        self._timings[key][1] += 1
+        self._timings[key].append(seconds)
 
     def finished(self, records: list[Record], request: Request) -> list[Record]:
         """The records of one report, as the writers get them."""
@@ -58,7 +60,7 @@ class Finisher:
         return self.finished(empty, Request())
 
     def _with_timings(self, records: list[Record]) -> list[Record]:
-        means = {key: total / count for key, (total, count) in self._timings.items()}
+        means = {key: sum(seconds) / len(seconds) for key, seconds in self._timings.items()}
         self._timings.clear()
         newest = set(map(id, _newest(records)))
         with self._failures.caught("adding timings"):
@@ -90,3 +92,22 @@ def _against(record: Record, prefix: str, counter: str) -> Record:
     moved = {f"vs_{counter}/{key}": each for key, each in flat.items() if not key.startswith("_")}
     step = flat[keys.join(prefix, counter)]
     return dataclasses.replace(record, step=step, origin_step=record.step, **fields_of(moved))
+
+
+class Timer:
+    """What `Reporter.time` gives its block.
+
+    Attributes:
+        seconds: How long the block took, once it has ended.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = float("nan")
+        self._start = time.perf_counter()
+
+    def wait(self, value: Tree) -> Tree:
+        """Returns a pytree once its arrays are ready, so that the block includes their work."""
+        return jax.block_until_ready(value)
+
+    def _stop(self) -> None:
+        self.seconds = time.perf_counter() - self._start

@@ -1,8 +1,8 @@
-"""Makes a record of each run's results at each step."""
+"""Makes a record of each run's results at each step, with the rates at which totals grow."""
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,11 +10,21 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array
 from jaxmetrics.host.results import to_results
-from jaxmetrics.reporting.rates import RateMeter
-from jaxmetrics.reporting.request import OWN_STEP, Request
+from jaxmetrics.reporting.request import OWN_STEP, RATE_SUFFIX, Request
 from jaxmetrics.reporting.seeds import Collisions, Identity
-from jaxmetrics.results.kinds import Flat, in_order, value_of, with_kind
-from jaxmetrics.results.record import Record, fields_of
+from jaxmetrics.results.kinds import Flat, in_order, value_of, values_of, with_kind
+from jaxmetrics.results.record import Record, RunId, fields_of
+
+
+class Moment(NamedTuple):
+    """When results were ready: on the clock that rates use, and in the time that records show."""
+
+    clock: float
+    time: float
+
+    @classmethod
+    def now(cls) -> "Moment":
+        return cls(time.perf_counter(), time.time())
 
 
 class RecordMaker:
@@ -34,7 +44,7 @@ class RecordMaker:
         runs: Sequence[Identity],
     ) -> list[Record]:
         """A record for each seed and time of fetched readings, whose leading axes have `shape`."""
-        ready, steps = now(), {name: np.broadcast_to(x, shape) for name, x in steps.items()}
+        ready, steps = Moment.now(), {name: np.broadcast_to(x, shape) for name, x in steps.items()}
         is_seed = [name == "seed" for name in request.axes if name != "device"]
         records = []
         told_apart: dict[int, Identity] = {}
@@ -57,26 +67,21 @@ class RecordMaker:
         steps: Mapping[str, Any],
         run: Identity,
         request: Request,
-        ready: tuple[float, float],
+        ready: Moment,
         is_newest: bool = True,
     ) -> Record:
-        """The record of results that were there at the time `ready`, as `now` gives it."""
-        rates = self._rates.measure(results, run.id, request, ready[0], is_newest)
+        """The record of results that were there at the moment `ready`."""
+        rates = self._rates.measure(results, run.id, request, ready.clock, is_newest)
         others = {name: int(x) for name, x in steps.items() if name != OWN_STEP}
         flat = results | _with_chosen_kinds(results, request) | rates | others
         return Record(
             step_of(results, request, steps),
             **fields_of(in_order(_prefixed(request.prefix, flat))),
             run=run.run,
-            time=ready[1],
+            time=ready.time,
             config=self._config,
             run_config=run.config,
         )
-
-
-def now() -> tuple[float, float]:
-    """The clock that rates use, and the time that records show."""
-    return time.perf_counter(), time.time()
 
 
 def results_at(readings: Any, index: Any) -> Flat:
@@ -113,3 +118,31 @@ def _prefixed(prefix: str, flat: Flat) -> Flat:
         else:
             prefixed[keys.join(prefix, key)] = result
     return prefixed
+
+
+class RateMeter:
+    """Remembers each total and when it was ready. Nothing is stored, so a restart begins anew."""
+
+    def __init__(self) -> None:
+        self._previous: dict[tuple[str, RunId], dict[str, tuple[Any, float]]] = {}
+
+    def measure(
+        self, results: Flat, run: RunId, request: Request, now: float, is_newest: bool
+    ) -> dict[str, Any]:
+        """The requested rates, which are NaN where they cannot be known."""
+        if not request.rates and (request.prefix, run) not in self._previous:
+            return {}
+        previous = self._previous.setdefault((request.prefix, run), {})
+        rates, values = {}, values_of(results)
+        for key, lifetime in request.rates.items():
+            before, then = previous.get(key, (0, now))
+            gain = values[key] - before if lifetime else values[key]
+            # With a time axis, we know when the last record was ready, but not the others.
+            known = now > then and is_newest and (lifetime or "time" not in request.axes)
+            rewound = lifetime and np.any(gain < 0)
+            rates[key + RATE_SUFFIX] = gain / (now - then if known and not rewound else np.nan)
+        if is_newest:
+            # A report that asks for no rate still resets interval totals.
+            for key in (request.rates.keys() | previous.keys()) & values.keys():
+                previous[key] = values[key], now
+        return rates

@@ -7,6 +7,9 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
+import jax
+from jax.typing import ArrayLike
+
 from jaxmetrics.core import keys
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.host.results import require_concrete
@@ -14,10 +17,9 @@ from jaxmetrics.reporting import configs, device_reading, host_values, records, 
 from jaxmetrics.reporting.delivery import sizes
 from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.reporting.delivery.pipeline import Pipeline
-from jaxmetrics.reporting.finishing import Callback, Finisher
+from jaxmetrics.reporting.finishing import Callback, Finisher, Timer
 from jaxmetrics.reporting.request import Against, Keys, Request
-from jaxmetrics.reporting.streaming.stream import Streams
-from jaxmetrics.reporting.timer import Timer
+from jaxmetrics.reporting.streaming import Streams
 from jaxmetrics.results.kinds import Kind
 from jaxmetrics.results.record import Record, Run, Writer
 
@@ -55,7 +57,7 @@ class Reporter:
         writers: Iterable[Writer],
         *,
         callbacks: Iterable[Callback] = (),
-        config: Any = None,
+        config: object = None,
         on_error: Literal["raise", "warn"] = "raise",
     ) -> None:
         if on_error not in ("raise", "warn"):
@@ -72,7 +74,7 @@ class Reporter:
     def report(
         self,
         metrics: Metrics,
-        step: Any,
+        step: ArrayLike | keys.Key,
         *,
         axes: str | Sequence[str] = (),
         prefix: keys.Key = "",
@@ -141,10 +143,10 @@ class Reporter:
     def stream(
         self,
         metrics: Metrics,
-        step: Any,
+        step: ArrayLike | keys.Key,
         *,
-        when: Any = True,
-        run: Any = None,
+        when: ArrayLike = True,
+        run: Run | jax.Array = None,
         axis_name: Hashable | None = None,
         prefix: keys.Key = "",
         rates: Keys = (),
@@ -185,10 +187,10 @@ class Reporter:
 
     def stream_taps(
         self,
-        step: Any,
+        step: ArrayLike | keys.Key,
         *,
-        when: Any = True,
-        run: Any = None,
+        when: ArrayLike = True,
+        run: Run | jax.Array = None,
         axis_name: Hashable | None = None,
         prefix: keys.Key = "",
         rates: Keys = (),
@@ -257,7 +259,8 @@ class Reporter:
             {'_nonfinite': {'loss': 1}, 'loss': nan}
         """
         self._pipeline.check_usable()
-        if not isinstance(against := against or {}, Mapping):
+        against = against or {}
+        if not isinstance(against, Mapping):
             raise TypeError(f"write got against={against!r}. Pass a dict such as {{'frames': 4}}.")
         kept = host_values.copied(results, kinds, edges)
         (identity,) = seeds.along_axes(run, config, ())
@@ -270,7 +273,7 @@ class Reporter:
             ready = host_values.on_host(kept, count_nonfinite)
             for warning in host_values.repr_warnings(ready, self._keys_of_reprs):
                 self._pipeline.failures.warn(warning)
-            return [self._maker.record(ready, steps, identity, asked, records.now())]
+            return [self._maker.record(ready, steps, identity, asked, records.Moment.now())]
 
         self._queue(make, asked, sizes.of_value(kept))
         self._pipeline.failures.raise_first()
@@ -330,7 +333,7 @@ class Reporter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._pipeline.exit.tell(error)
         try:
             self.close()

@@ -72,7 +72,8 @@ def names_of_steps(against: Mapping[str, Any], taken: Collection[str]) -> tuple[
     names = tuple(map(keys.as_key, against))
     for name in names:
         keys.check_not_reserved(name)
-        if clashes := [key for key in taken if keys.overlap(key, name)]:
+        clashes = [key for key in taken if keys.overlap(key, name)]
+        if clashes:
             raise ValueError(
                 f"against= gives a value for {name!r}, which would hide the key {clashes[0]!r}. "
                 "Choose another name, or pass a list of Counters' keys."
@@ -163,7 +164,8 @@ def _find(metrics: Metrics, key: str) -> Entry | None:
 
 def _entry(metrics: Metrics, key: keys.Key, argument: str) -> Entry:
     name = keys.as_key(key)
-    if (entry := _find(metrics, name)) is None:
+    entry = _find(metrics, name)
+    if entry is None:
         hint = keys.suggestion(name, entries_of(metrics))
         raise KeyError(f"{argument}= names the unknown key {name!r}. {hint}")
     return entry

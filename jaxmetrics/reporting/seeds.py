@@ -58,12 +58,14 @@ def identities(runs: Sequence[Run], config: dict[str, list[Any]], numbered: bool
 def along_axes(run: Any, config: Any, shape: tuple[int, ...]) -> list[Identity]:
     """The runs along seed axes of that shape, in row-major order, or the one run of no axes."""
     run, own = checked_run(run), configs.run_config(config, shape)
-    if traced := [name for name, value in own.items() if isinstance(value, jax.Array)]:
+    traced = [name for name, value in own.items() if isinstance(value, jax.Array)]
+    if traced:
         raise TypeError(f"config {traced[0]!r} is being traced. Under jit, use Reporter.stream.")
     if shape and isinstance(run, int):
         raise ValueError("A 'seed' axis numbers its own runs. Give run= a name, or leave it out.")
     found = identities([run] * math.prod(shape), own, bool(shape))
-    if shape and (repeated := repeats(found)):
+    repeated = repeats(found) if shape else []
+    if repeated:
         raise collision(found[repeated[0]])
     return found
 
@@ -125,7 +127,8 @@ class Collisions:
 
     def in_call(self, curves: Hashable, identity: Identity, step: int) -> Identity:
         """The identity, set apart once its curves start again, as `lax.map`'s next batch does."""
-        start = self._starts.setdefault((curves, identity.id), new := _Start(step))
+        new = _Start(step)
+        start = self._starts.setdefault((curves, identity.id), new)
         if step > start.step:
             start.has_advanced = True
         elif start is not new and (identity.is_numbered or start.has_advanced):

@@ -96,9 +96,6 @@ class Record:
         if self.run_config:
             object.__setattr__(self, "config", self.config | self.run_config)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"config": {}, "run_config": {}, "labels": {}} | state)  # older pickles
-
     def flat(self) -> dict[str, Any]:
         """The results as `{"a/b": value}`, keyed like `kinds`."""
         return flatten(self.results)

@@ -15,7 +15,6 @@ from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.results.text import encodable
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.storage import Location
-from jaxmetrics.runs.versions import NewerFormatError
 
 FILE_NAME = "metrics.config.json"
 VERSION = 1
@@ -41,20 +40,13 @@ class StoredConfig(NamedTuple):
 
 def read_config(folder: Location) -> StoredConfig | None:
     """The config of the run in a folder, if it has one, with any secrets taken out."""
-    file = folder / FILE_NAME
-    try:
-        fields = without_secrets(json.loads(file.read_bytes()))
-        if (version := fields["version"]) <= VERSION:
-            own, config = (_from_json(dict(fields[name])) for name in ("run_config", "config"))
-            return StoredConfig(fields["run"], own, config, _from_json(list(fields["earlier"])))
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{file} is damaged ({error!r}). It must be a JSON object with version, run, "
-            "run_config, config and earlier. Repair it, or move it away."
-        ) from error
-    raise NewerFormatError(str(file), version, VERSION)
+
+    def parse(fields: dict[str, Any]) -> StoredConfig:
+        run, fields = without_secrets(fields["run"]), _from_json(without_secrets(fields))
+        own, config = dict(fields["run_config"]), dict(fields["config"])
+        return StoredConfig(run, own, config, list(fields["earlier"]))
+
+    return storage.read_json(folder / FILE_NAME, VERSION, parse)
 
 
 def check_same_run(folder: Location, held: RunId, new: RunId) -> None:
@@ -88,7 +80,9 @@ def store_config(folder: Location, record: Record, replaces: bool) -> None:
             return
         earlier = {"config": other, "replaced_at": record.time, "step": int(record.step)}
         stored = stored._replace(config=kept, earlier=[*stored.earlier, earlier])
-    text = json.dumps(_to_json(without_secrets({"version": VERSION, **stored._asdict()})), indent=1)
+    fields = without_secrets({"version": VERSION, **stored._asdict()})
+    # JSON has no NaN or inf, so those become strings.
+    text = json.dumps(json.loads(json.dumps(fields), parse_constant=str), indent=1)
     storage.replace(folder / FILE_NAME, [f"{text}\n".encode()])
     if changes and replaces:
         warn_of_changes(without_secrets(str(folder)), changes, FILE_NAME)
@@ -159,15 +153,6 @@ def dashboard_config(record: Record) -> dict[str, Any]:
         encodable(name): encodable(value) if isinstance(value, str) else value
         for name, value in record.config.items()
     }
-
-
-def _to_json(value: Any) -> Any:
-    """JSON has no NaN or inf, so those become strings."""
-    if isinstance(value, dict):
-        return {name: _to_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_json(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _from_json(value: Any) -> Any:

@@ -78,9 +78,10 @@ def checked_folder(folder: str | os.PathLike[str]) -> Location:
 
 def local_folder(folder: str | os.PathLike[str]) -> Path:
     """`checked_folder`, for files that cannot go to a store."""
-    if isinstance(path := checked_folder(folder), Url):
+    path = checked_folder(folder)
+    if isinstance(path, Url):
         raise ValueError(
-            f"{path} is a URL, but this needs a local or mounted folder. The Jsonl, Csv and "
+            f"{path} is a URL, but this needs a local folder. The Jsonl, Csv and "
             "TensorBoard writers take URLs."
         )
     return path

@@ -1,4 +1,4 @@
-"""A file that grows by a record at a time, on a disk. `uploads` has its like for buckets."""
+"""A file that grows by a record at a time, on a disk. `buckets.uploads` has its like."""
 
 import contextlib
 import io

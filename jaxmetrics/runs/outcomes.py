@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 import typing
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxmetrics.results.record import Outcome, Writer
 from jaxmetrics.results.secrets import message_of
@@ -17,7 +17,6 @@ from jaxmetrics.results.text import encodable
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.storage import Location
-from jaxmetrics.runs.versions import NewerFormatError
 
 FILE_NAME = "metrics.outcome.json"
 VERSION = 2
@@ -90,30 +89,15 @@ def tell_outcome(writer: Writer, error: BaseException | None) -> None:
 
 
 def read_outcome(folder: Location) -> StoredOutcome | None:
-    """The outcome of the run in a folder. None if it has no such file, or an empty one.
+    """The outcome of the run in a folder, if it has one. See `storage.read_json`."""
 
-    Raises:
-        ValueError: The file is damaged, or in a newer format.
-    """
-    file = folder / FILE_NAME
-    try:
-        data = file.read_bytes().strip(b"\0")  # what a power cut can leave
-        if not data:
-            return None
-        fields = json.loads(data)
-        version = fields["version"]
-        if version <= VERSION:
-            if fields["state"] not in _STATES:
-                raise ValueError(f"unknown state {fields['state']!r}")
-            error = Failure(**fields["error"]) if fields.get("error") else None
-            return StoredOutcome(fields["state"], float(fields["time"]), error, fields.get("job"))
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError) as damage:
-        raise ValueError(
-            f"{file} is damaged ({damage!r}). It must be JSON with a version, a state and a time."
-        ) from damage
-    raise NewerFormatError(str(file), version, VERSION)
+    def parse(fields: dict[str, Any]) -> StoredOutcome:
+        if fields["state"] not in _STATES:
+            raise ValueError(f"unknown state {fields['state']!r}")
+        error = Failure(**fields["error"]) if fields.get("error") else None
+        return StoredOutcome(fields["state"], float(fields["time"]), error, fields.get("job"))
+
+    return storage.read_json(folder / FILE_NAME, VERSION, parse)
 
 
 def store_outcome(

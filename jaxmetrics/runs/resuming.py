@@ -171,7 +171,7 @@ def _move(files: Sequence[StoredFile], chosen: Callable[[Piece], Collection[str]
         return piece.only(moved if aside else set(piece.keys).difference(moved))
 
     def set_aside(file: StoredFile) -> None:
-        earlier = [file.aside.read_bytes()] if file.aside.is_file() else []
+        earlier = [file.aside.read_bytes()] if storage.entry_of(file.aside) else []
         moved = (part(piece, aside=True) for piece in file.pieces())
         storage.replace(file.aside, itertools.chain(earlier, moved))
 

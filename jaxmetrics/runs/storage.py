@@ -1,94 +1,34 @@
 """Opens, lists and replaces files, on the local disk or at any URL that fsspec knows.
 
-A `Location` is a `Path` or a `Url`, and the functions here take either. All that is particular to
-S3 or to Google Cloud Storage is here too, but for which errors are worth a retry (see `outages`).
-The rest of the package relies on two things that both promise: an upload is all or nothing, and a
-listing shows every write that has finished.
+A `Location` is a `Path` or a `Url`, and the functions here take either.
 """
 
 import contextlib
-import dataclasses
+import errno
+import json
 import os
 import re
 import stat
-import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from jaxmetrics._extras import require
+from jaxmetrics.runs.buckets import stores
+from jaxmetrics.runs.buckets.stores import ChangedError, Url
+
+_Content = TypeVar("_Content")
 
 # `Path("s3://b/run")` leaves one slash. Any other name that ends in a colon is a local folder.
 _SCHEMES = "s3a?|gc?s|az|abfss?|adl|hdfs|hf|oci|oss|s?ftp|https?|memory"
 _PATH_OF_URL = re.compile(rf"\A({_SCHEMES}):[/\\](?![/\\])")
 _URL_INSIDE_PATH = re.compile(rf"/({_SCHEMES}):/")
-_INSTALL = "'jaxmetrics[remote]'"
-_S3_SCHEMES, _GOOGLE_SCHEMES = ("s3", "s3a"), ("gs", "gcs")
-_LARGEST_S3_PUT = 5 * 2**30
 _BLOCK_SIZE = 2**23
 _VERSION_FIELDS = ("generation", "ETag", "etag", "mtime", "created")  # Google's, S3's, others'
-
-
-@dataclasses.dataclass(frozen=True, order=True)
-class Url:
-    """A remote file or folder, with the part of `Path`'s interface that reading needs."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-    def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}")
-
-    @property
-    def name(self) -> str:
-        return self.text.rpartition("/")[2]
-
-    @property
-    def scheme(self) -> str:
-        return re.split("::|://", self.text)[0]
-
-    @property
-    def is_at_google(self) -> bool:
-        return self.scheme in _GOOGLE_SCHEMES
-
-    @property
-    def parent(self) -> "Url":
-        return Url(self.text.rpartition("/")[0])
-
-    def with_name(self, name: str) -> "Url":
-        return self.parent / name
-
-    def exists(self) -> bool:
-        system, path = self.connect()
-        return system.exists(path)
-
-    def is_file(self) -> bool:
-        # fsspec's own `isfile` takes a store that is away for a file that is absent.
-        return entry_of(self) is not None
-
-    def read_bytes(self) -> bytes:
-        system, path = self.connect()
-        return system.cat_file(path)
-
-    def unlink(self, missing_ok: bool = False) -> None:
-        system, path = self.connect()
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
-            system.rm_file(path)
-
-    def connect(self) -> tuple[Any, str]:
-        """The file system, which fsspec keeps for each process, and the path within it."""
-        # A cached listing would hide what another machine has written since.
-        options = {"use_listings_cache": False} if _system_class(self.text).async_impl else {}
-        return _fsspec().url_to_fs(self.text, **options)
-
+_MOUNT_ERRORS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)  # for an append or a rename
 
 Location = Path | Url
-
-_writable_at: dict[Location, float] = {}
 
 
 def locate(path: str | os.PathLike[str] | Url) -> Location:
@@ -98,9 +38,10 @@ def locate(path: str | os.PathLike[str] | Url) -> Location:
     text = str(path) if "://" in str(path) else os.fspath(path)  # epath and upath are URLs
     text = _PATH_OF_URL.sub(r"\1://", re.sub(r"\Afile:(//)?(?=/)", "", text))
     if "://" in text:
-        _system_class(text)
+        Url(text).system_class()
         return Url(text.rstrip("/"))
-    if found := _URL_INSIDE_PATH.search(text):
+    found = _URL_INSIDE_PATH.search(text)
+    if found:
         raise ValueError(
             f"{text!r} looks like a {found[1]}:// URL that was joined to a local folder, as "
             "Path.absolute() does. Pass the URL itself, as a string."
@@ -116,8 +57,14 @@ class Entry(NamedTuple):
     version: str
 
 
-class ChangedError(OSError):
-    """A file is no longer what a listing showed, so the folder must be listed again."""
+class NewerFormatError(ValueError):
+    """A file was written in a format that this release does not know."""
+
+    def __init__(self, place: str, version: int, known: int) -> None:
+        super().__init__(
+            f"{place} has format version {version}, but this release of jaxmetrics knows only "
+            f"versions up to {known}. Upgrade jaxmetrics."
+        )
 
 
 def entry_of(file: Location) -> Entry | None:
@@ -146,9 +93,9 @@ def list_entries(folder: Location, *, recursive: bool = False) -> list[Entry]:
         return []
     inside = root.rstrip("/") + "/"
     return sorted(
-        _remote_entry(folder / name.removeprefix(inside), info)
+        _remote_entry(folder / info["name"].removeprefix(inside), info)
         for info in found
-        if info["type"] == "file" and (name := info["name"]).startswith(inside) and name[-1] != "/"
+        if info["type"] == "file" and info["name"].startswith(inside) and info["name"][-1] != "/"
     )
 
 
@@ -190,7 +137,8 @@ def read_blocks(files: Sequence[tuple[Entry, int]]) -> Iterator[tuple[Entry, int
         for start in range(first, entry.size, _BLOCK_SIZE):
             end = min(start + _BLOCK_SIZE, entry.size)
             batch.append((entry, start, end))
-            if (batch_size := batch_size + end - start) >= _BLOCK_SIZE:
+            batch_size += end - start
+            if batch_size >= _BLOCK_SIZE:
                 yield from _fetch(batch)
                 batch, batch_size = [], 0
     if batch:
@@ -204,9 +152,29 @@ def read_whole(entry: Entry) -> bytes:
         ChangedError: A file in S3 no longer has the size that was listed.
     """
     # s3fs would fetch a large file in pieces, without noticing if it is replaced in between.
-    if isinstance(entry.file, Url) and entry.file.scheme in _S3_SCHEMES:
+    if isinstance(entry.file, Url) and entry.file.is_at_s3:
         return b"".join(data for _, _, data in read_blocks([(entry, 0)]))
     return entry.file.read_bytes()
+
+
+def read_json(file: Location, known: int, parse: Callable[[Any], _Content]) -> _Content | None:
+    """A small file with a `version` up to `known`. None if it is absent, or empty.
+
+    Raises:
+        ValueError: The file is damaged, or in a newer format.
+    """
+    try:
+        data = file.read_bytes().strip(b"\0")  # what a power cut can leave
+        if not data:
+            return None
+        fields = json.loads(data)
+        if fields["version"] <= known:
+            return parse(fields)
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is damaged ({error!r}). Repair it, or move it away.") from error
+    raise NewerFormatError(str(file), fields["version"], known)
 
 
 def _fetch(ranges: Sequence[tuple[Entry, int, int]]) -> Iterator[tuple[Entry, int, bytes]]:
@@ -246,7 +214,7 @@ def replace(
     if isinstance(file, Url):
         system, path = file.connect()
         if system.async_impl:  # an object store, where an upload is all or nothing
-            _put(file, b"".join(chunks))
+            stores.put(file, b"".join(chunks))
         else:
             folder = path.rpartition("/")[0]
             system.makedirs(folder, exist_ok=True)
@@ -283,60 +251,9 @@ def replace_if_unchanged(file: Location, data: bytes, listed: Entry | None) -> N
     Raises:
         ChangedError: Someone else has written or deleted the file.
     """
-    if isinstance(file, Url) and (condition := _condition(file, listed)):
-        try:
-            return _put(file, data, **condition)
-        except Exception as error:
-            if _is_conflict(error, listed):
-                raise ChangedError(f"{file} was changed by someone else ({error!r}).") from error
-            # Some stores that speak S3's protocol have no conditions, and neither has an old gcsfs.
-            if not (http_status(error) == 501 or isinstance(error, TypeError)):
-                raise
-    replace(file, [data])
-
-
-def _condition(file: Url, listed: Entry | None) -> dict[str, Any]:
-    if file.is_at_google:
-        return {"if_generation_match": int(listed.version)} if listed else {"mode": "create"}
-    if file.scheme in _S3_SCHEMES:
-        # s3fs sends a file of over two chunks in pieces, and would then drop `IfMatch`.
-        condition = {"IfMatch": listed.version} if listed else {"mode": "create"}
-        return condition | {"chunksize": _LARGEST_S3_PUT // 2}
-    return {}
-
-
-def _is_conflict(error: Exception, listed: Entry | None) -> bool:
-    return (
-        isinstance(error, FileExistsError)
-        or (isinstance(error, FileNotFoundError) and listed is not None)
-        or http_status(error) in (409, 412)
-        or type(error).__name__ == "GenerationMismatchError"  # gcsfs's, which may not be installed
-    )
-
-
-def http_status(error: BaseException) -> int | None:
-    """The status of the response behind an error of s3fs or gcsfs."""
-    if isinstance(response := getattr(error.__cause__, "response", None), dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    if isinstance(error, OSError) and str(error).startswith("Forbidden"):
-        return 403
-    return code if isinstance(code := getattr(error, "code", None), int) else None
-
-
-def seconds_until_writable(file: Location) -> float:
-    """Google Cloud Storage allows one write a second to each object."""
-    return max(0.0, _writable_at.get(file, 0.0) - time.monotonic())
-
-
-def _put(file: Url, data: bytes, **options: Any) -> None:
-    system, path = file.connect()
-    time.sleep(seconds_until_writable(file))
-    system.pipe_file(path, data, **options)
-    if file.is_at_google:
-        for other in list(_writable_at):
-            if not seconds_until_writable(other):
-                _writable_at.pop(other, None)
-        _writable_at[file] = time.monotonic() + 1
+    version = listed.version if listed else None
+    if not (isinstance(file, Url) and stores.put_if_unchanged(file, data, version)):
+        replace(file, [data])
 
 
 def append(file: Path, data: bytes) -> None:
@@ -359,19 +276,6 @@ def _writing(file: Path) -> Iterator[None]:
         yield
     except OSError as error:
         message = f"Could not write to {file}: {error.strerror or error}. What it held is kept."
+        if error.errno in _MOUNT_ERRORS:
+            message += " If this is a mounted bucket, pass its URL, such as s3://bucket/run."
         raise OSError(error.errno, message) from error
-
-
-def _fsspec() -> Any:
-    return require("fsspec", install=_INSTALL, purpose="A URL")
-
-
-def _system_class(url: str) -> Any:
-    scheme, fsspec = Url(url).scheme, _fsspec()
-    try:
-        return fsspec.get_filesystem_class(scheme)
-    except ImportError as error:
-        raise ModuleNotFoundError(
-            f"A {scheme}:// URL needs a package that is missing ({error}). For S3 and Google "
-            f"Cloud Storage, run: pip install {_INSTALL}"
-        ) from error

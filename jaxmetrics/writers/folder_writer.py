@@ -127,10 +127,10 @@ class FolderWriter(abc.ABC):
     def close(self) -> None:
         """Uploads what is left, and lets other processes write these runs."""
         self._for_each_run(self._close)
-        is_unused = self._resume_step is not None and not self._runs
-        if is_unused and self._outcome in ("failed", "interrupted"):
-            ending = self._folders.root, self._resume_step, self._outcome, self._error
-            end_before_first_record(*ending)
+        ended_badly = self._outcome in ("failed", "interrupted")
+        if self._outcome and ended_badly and self._resume_step is not None and not self._runs:
+            root = self._folders.root
+            end_before_first_record(root, self._resume_step, self._outcome, self._error)
         self._outcome = self._error = None
 
     @abc.abstractmethod

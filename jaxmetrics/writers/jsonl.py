@@ -16,7 +16,8 @@ class Jsonl(FolderWriter):
     Args:
         folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
         resume_step: The step of the checkpoint that training restarts from. Before a run's first
-            new record, its records past this step move to `metrics.superseded.jsonl`.
+            new record, its records past this step move to `metrics.superseded.jsonl`. With or
+            without it, so do a key's earlier values from the step at which this job writes it.
         upload_seconds: For a URL, the longest that a record waits before its upload starts.
 
     Example:

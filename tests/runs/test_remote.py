@@ -17,7 +17,7 @@ import pytest
 from jaxmetrics import read_run, writers
 from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
-from jaxmetrics.runs.buckets import outages, parts
+from jaxmetrics.runs.buckets import outages, parts, stores
 from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.configs import read_config
@@ -307,8 +307,8 @@ def test_store_without_conditional_writes_is_written_all_the_same(bucket):
 
 
 def test_no_object_at_google_is_written_twice_in_a_second(bucket, monkeypatch):
-    monkeypatch.setattr(storage, "_GOOGLE_SCHEMES", ("s3",))  # there is no server of Google's here
-    monkeypatch.setattr(storage, "_condition", lambda file, listed: {})
+    monkeypatch.setattr(stores, "_GOOGLE_SCHEMES", ("s3",))  # there is no server of Google's here
+    monkeypatch.setattr(stores, "_condition", lambda file, listed: {})
     times = collections.defaultdict(list)
 
     def note(request):

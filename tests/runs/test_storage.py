@@ -1,4 +1,5 @@
 import concurrent.futures
+import errno
 import itertools
 import re
 import sys
@@ -6,9 +7,12 @@ import uuid
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
+from jaxmetrics import read_run, writers
+from jaxmetrics.results.record import Record
 from jaxmetrics.runs import storage
-from jaxmetrics.runs.buckets import parts
+from jaxmetrics.runs.buckets import outages, parts, stores
 from tests.runs.bucket import store
 
 
@@ -32,7 +36,11 @@ def test_files_are_replaced_listed_and_read(folder):
     assert list(storage.read_blocks([(a, 0), (b, 2)])) == [(a, 0, b"new a"), (b, 2, b"w b")]
     deep = storage.list_entries(folder, recursive=True)[2]
     assert deep.file.read_bytes() == b"new lr=0.1,x%20y/a"
-    assert [(folder / name).is_file() for name in ("a", "c", "lr=0.1,x%20y")] == [1, 0, 0]
+    assert [bool(storage.entry_of(folder / name)) for name in ("a", "c", "lr=0.1,x%20y")] == [
+        1,
+        0,
+        0,
+    ]
     with pytest.raises(FileNotFoundError):
         (folder / "c").read_bytes()
 
@@ -98,3 +106,68 @@ def test_large_log_that_is_replaced_between_two_requests_is_read_again(bucket, m
 
     with store().away(widen):
         assert parts.read_log(log) == b"new,\nnew,\n"
+
+
+@pytest.fixture
+def object_store(monkeypatch):
+    """A folder in memory that is written as an object store is, with no drafts."""
+    monkeypatch.setattr(MemoryFileSystem, "async_impl", True)
+    return f"memory://{uuid.uuid4().hex}/run"
+
+
+@pytest.mark.filterwarnings("ignore:.*stays in parts")
+@pytest.mark.parametrize("failures", [1, 1000])
+@pytest.mark.parametrize("records", [3, 12])
+def test_join_that_fails_and_empties_its_file_loses_nothing(
+    object_store, monkeypatch, local_copies, failures, records
+):
+    writer, pipe_file = writers.Jsonl(object_store), MemoryFileSystem.pipe_file
+    writer.write(Record(0, {"loss": 1}))
+    attempts = itertools.count()
+
+    def replace_at_once(system, path, data):
+        if path.endswith("metrics.jsonl") and next(attempts) < failures:
+            pipe_file(system, path, b"")
+            raise ConnectionError
+        pipe_file(system, path, data)
+
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", replace_at_once)
+    monkeypatch.setattr(outages, "_PATIENCE_SECONDS", 0)
+    written, log = [0], object_store
+    try:
+        for step in range(1, records):
+            writer.write(Record(step, {"loss": 1}))
+            written.append(step)
+            writer.flush()
+            assert read_run(log)["loss"][0].tolist() == written
+        writer.close()
+    except OSError as error:
+        log = str(error).rpartition("whole file is in ")[2].removesuffix(".")
+    assert (log == object_store) == (failures == 1)
+    assert read_run(log)["loss"][0].tolist() == written
+    failures = 0
+    writer.close()
+
+
+def test_zonal_bucket_is_refused_before_any_file_is_replaced(object_store, monkeypatch):
+    info = MemoryFileSystem.info
+    monkeypatch.setattr(stores, "_GOOGLE_SCHEMES", ("memory",))
+    monkeypatch.setattr(stores, "seconds_until_writable", lambda file: 0)
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *x: info(*x) | {"storageClass": "RAPID"})
+    with pytest.raises(ValueError, match="zonal bucket"):
+        writers.Jsonl(object_store).write(Record(0, {"loss": 1}, config={"lr": 1}))
+    assert [entry.size for entry in storage.list_entries(storage.locate(object_store))] == [0]
+
+
+def test_append_that_a_mounted_bucket_refuses_names_the_remedy(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EPERM, "Operation not permitted")  # as Mountpoint does
+
+    monkeypatch.setattr(storage, "open", refuse, raising=False)
+    with pytest.raises(OSError, match="mounted bucket, pass its URL"):
+        writers.Jsonl(tmp_path).write(Record(0, {"loss": 1}))
+
+
+def test_password_of_a_url_is_in_no_message():
+    file = storage.locate("memory://me:abc@host/run") / "metrics.jsonl"
+    assert f"{file} {[file]}".count("me:REDACTED@host/run/metrics.jsonl") == 2

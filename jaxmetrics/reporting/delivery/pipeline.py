@@ -18,8 +18,7 @@ import jax
 from jaxmetrics.host import processes
 from jaxmetrics.reporting.delivery import exits, sizes, worker
 from jaxmetrics.reporting.delivery.failures import Failures
-from jaxmetrics.reporting.delivery.worker import Worker
-from jaxmetrics.reporting.delivery.writer_queue import WriterQueue
+from jaxmetrics.reporting.delivery.worker import Worker, WriterQueue
 from jaxmetrics.results.record import Record, Writer
 from jaxmetrics.runs.outcomes import outcome_of
 

@@ -14,8 +14,9 @@ from collections.abc import Iterable
 
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.buckets.outages import patiently
+from jaxmetrics.runs.buckets.stores import UnsafeBucketError, Url
 from jaxmetrics.runs.locks import RunInUseError
-from jaxmetrics.runs.storage import Entry, Location, Url
+from jaxmetrics.runs.storage import Entry, Location
 
 _NAME = re.compile(r"\.metrics\.writer\.([0-9]{9})\.[0-9a-f]+")
 
@@ -33,9 +34,13 @@ class Claim:
         self._folder, self._token = folder, uuid.uuid4().hex
         self._file: Location | None = None
         self._taking = threading.Lock()
-        with contextlib.suppress(Exception):  # the first upload raises it, with the record kept
+        try:
             patiently(folder, self._take)
             self.is_late = False
+        except UnsafeBucketError:
+            raise
+        except Exception:  # the first upload raises it, with the record kept
+            pass
 
     def list_folder(self) -> list[Entry]:
         """The folder's listing, to be passed to `check`."""

@@ -23,13 +23,6 @@ class LocalCopy:
         self._path: Path | None = None
         self.replace(text)
 
-    def path_if_intact(self, size: int) -> Path | None:
-        """The copy's path, if it holds the whole log."""
-        with contextlib.suppress(OSError):
-            if self._path and self._path.stat().st_size == size:
-                return self._path
-        return None
-
     def open_if_intact(self, size: int) -> BinaryIO | None:
         """The open copy, if it holds the whole log."""
         with contextlib.suppress(OSError):
@@ -56,7 +49,8 @@ class LocalCopy:
         with contextlib.suppress(OSError):
             if self._folder is None or not self._folder.is_dir():
                 self._folder = Path(tempfile.mkdtemp(prefix="jaxmetrics-"))
-            (path := self._folder / name).parent.mkdir(exist_ok=True)
+            path = self._folder / name
+            path.parent.mkdir(exist_ok=True)
             path.write_bytes(data)
             return path
         return None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jaxmetrics.runs import storage
+from jaxmetrics.runs.buckets.stores import seconds_until_writable
 from jaxmetrics.runs.storage import Entry, Location
 
 _Answer = TypeVar("_Answer")
@@ -44,7 +45,8 @@ def log_name(name: str) -> str:
 def split(entry: Entry) -> tuple[Location, Part]:
     """The log that a file belongs to, and which part of it the file is."""
     name = entry.file.name
-    if (log := log_name(name)) == name:
+    log = log_name(name)
+    if log == name:
         return entry.file, Part(0, entry)
     return entry.file.with_name(log), Part(int(name[-_DIGITS:]), entry)
 
@@ -75,7 +77,8 @@ def unbroken(parts: Iterable[Part]) -> list[Part]:
 def whole(log: Location, parts: Sequence[Part]) -> list[Part]:
     """The parts that hold a log, which may have no gap."""
     kept = unbroken(parts)
-    if beyond := [each for each in parts if each.start > end_of(kept)]:
+    beyond = [each for each in parts if each.start > end_of(kept)]
+    if beyond:
         raise FileNotFoundError(
             f"{part(log, end_of(kept))} is missing, so the log breaks off before "
             f"{beyond[0].entry.file.name}. Restore that part, or move the later ones away."
@@ -133,12 +136,12 @@ def tidy(parts: Sequence[Part], parts_left: int) -> None:
     kept = unbroken(parts)
     _delete(each for each in parts if each not in kept and each.start < end_of(kept))
     kept = kept[: max(0, len(kept) - parts_left)]
-    while kept and storage.seconds_until_writable(kept[-1].entry.file):
+    while kept and seconds_until_writable(kept[-1].entry.file):
         kept.pop()
     end = end_of(kept)
     for at, first in enumerate(kept[:-1]):
         is_outweighed = end - first.end >= _JOIN_RATIO * first.entry.size
-        is_writable = not storage.seconds_until_writable(first.entry.file)
+        is_writable = not seconds_until_writable(first.entry.file)
         if is_outweighed and is_writable and end - first.start <= _LARGEST_JOIN:
             join(kept[at:], kept[at:])
             return

@@ -11,6 +11,7 @@ steps may fail, or succeed without telling, and the upload can then simply be re
 
 import atexit
 import contextlib
+import functools
 import io
 import os
 import threading
@@ -25,8 +26,9 @@ from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.local_copies import LocalCopy
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.buckets.parts import Part
+from jaxmetrics.runs.buckets.stores import ChangedError, Url
 from jaxmetrics.runs.locks import RunInUseError
-from jaxmetrics.runs.storage import Location, Url
+from jaxmetrics.runs.storage import Location
 
 # TensorBoard's Python loader, which reads all stores but Google's, stops for good if the file that
 # it is following is deleted. So the newest parts of an event file are not joined. With an upload
@@ -55,8 +57,7 @@ class RemoteLogFile:
         self._sent, self._sent_checksum, self._unsent = len(text), zlib.crc32(text), bytearray()
         self._size_at_start = len(text)
         self._attachments: dict[str, bytes] = {}
-        # While these two differ, `_unsent` is the whole log, and is to replace the bucket's.
-        self._rewrites = self._rewrites_sent = 0
+        self._is_rewritten = False  # if so, `_unsent` is the whole log, and replaces the bucket's
         self._stored: list[Part] | None = None  # as listed after the last upload
         self._has_written = self._is_unconfirmed = False
         self._has_warned_of_outage = self._has_warned_of_parts = False
@@ -91,7 +92,7 @@ class RemoteLogFile:
 
     def replace(self, chunks: Iterable[bytes]) -> None:
         text = b"".join(chunks)
-        with self._lock:
+        with self._uploading, self._lock:
             self._copy.replace(text)
             self._rewrite(text)
 
@@ -104,7 +105,9 @@ class RemoteLogFile:
         if os.getpid() != self._process:
             return
         try:
-            patiently(self.location, self._upload) if waits else self._upload()
+            for is_first_pass in (True, False):  # a join that failed leaves the log unconfirmed
+                upload = functools.partial(self._upload, is_first_pass)
+                patiently(self.location, upload) if waits else upload()
         except Exception as error:
             if isinstance(error, RunInUseError):
                 self._takeover = error
@@ -115,12 +118,13 @@ class RemoteLogFile:
             return
         try:
             self.flush(waits=waits)
+            if self._stored and len(self._stored) > 1 + self._parts_left:
+                with self._uploading, self._tidying():
+                    self._join_all()
+                self.flush(waits=waits)
         except RunInUseError:
             self._stop()  # trying again would not help
             raise
-        if self._stored and len(self._stored) > 1 + self._parts_left:
-            with self._uploading, self._tidying():
-                self._join_all()
         self._stop()
         self._copy.delete()
 
@@ -134,8 +138,9 @@ class RemoteLogFile:
     def _failure(self, error: Exception) -> OSError:
         """An error that tells where the records are."""
         with self._lock:
-            if path := self._copy.path_if_intact(self.size):
-                where = f" The whole file is in {path}."
+            if file := self._copy.open_if_intact(self.size):
+                file.close()
+                where = f" The whole file is in {file.name}."
             else:
                 path = self._copy.save_beside(f"unsent.{self.location.name}", bytes(self._unsent))
                 where = f" The records that were not uploaded are in {path}." if path else ""
@@ -165,35 +170,36 @@ class RemoteLogFile:
                 self._has_warned_of_outage = True
                 warnings.warn(f"{error} Trying again.", stacklevel=1)
 
-    def _upload(self) -> None:
+    def _upload(self, is_first_pass: bool) -> None:
         with self._uploading:
-            has_work = self._unsent or self._is_rewritten or self._is_unconfirmed
+            has_work = (
+                (is_first_pass and self._unsent) or self._is_rewritten or self._is_unconfirmed
+            )
             if self.is_closed or not has_work:
                 return
             stored = self._listed_parts()
             self._reconcile(stored)
             with self._lock:
                 start, data, attachments = self._sent, bytes(self._unsent), dict(self._attachments)
-                rewrites, is_whole = self._rewrites, self._is_rewritten
             for name, contents in attachments.items():
                 storage.replace(self.location.parent / name, [contents])
                 with self._lock:
                     del self._attachments[name]
                     self._copy.delete_beside(name)
             self._is_unconfirmed = True
-            if is_whole:
+            if self._is_rewritten:
                 stored = self._make_way(stored, len(data))
-            if is_whole or data:
+            if self._is_rewritten or data:
                 listed = next((part.entry for part in stored if part.start == start), None)
                 storage.replace_if_unchanged(parts.part(self.location, start), data, listed)
             with self._lock:
-                self._has_written, self._rewrites_sent = True, rewrites
-                if not self._is_rewritten:
-                    self._count_as_sent(data)
+                self._has_written, self._is_rewritten = True, False
+                self._count_as_sent(data)
             self._stored = self._listed_parts(just_sent=start)
             self._is_unconfirmed = False
-            with self._tidying():
-                parts.tidy(self._stored, self._parts_left)
+            if is_first_pass:
+                with self._tidying():
+                    parts.tidy(self._stored, self._parts_left)
 
     def _listed_parts(self, just_sent: int = 0) -> list[Part]:
         """The log's parts as they are now. It raises if the run is no longer ours."""
@@ -209,7 +215,7 @@ class RemoteLogFile:
 
     def _reconcile(self, stored: list[Part]) -> None:
         """Decides to send the whole log, unless the bucket holds just what we have sent."""
-        kept, sent, rewrites = parts.unbroken(stored), self._sent, self._rewrites
+        kept = parts.unbroken(stored)
         end = parts.end_of(kept)
         is_sound = not any(part.start > end for part in stored)
         is_first_try = not (self._has_written or self._is_unconfirmed)
@@ -218,15 +224,15 @@ class RemoteLogFile:
         if self._is_text and self._claim.took_over and not self._has_written:
             # A changed first part makes any conditional write that the old job has under way fail.
             is_sound = False
-        if is_sound and end > sent and not self._is_rewritten:
-            extra = b"".join(data for _, data in parts.blocks(kept, sent))
+        if is_sound and end > self._sent and not self._is_rewritten:
+            extra = b"".join(data for _, data in parts.blocks(kept, self._sent))
             with self._lock:
-                if rewrites == self._rewrites and self._unsent.startswith(extra):
+                if self._unsent.startswith(extra):
                     self._count_as_sent(extra)  # our own upload, whose answer was lost
         with self._lock:
             if not self._is_rewritten and not (is_sound and end == self._sent):
                 # After a takeover, more bytes are the old job's last upload, of which it is told.
-                # Otherwise their writer made no claim, as earlier releases do, and cannot be told.
+                # Otherwise their writer made no claim, and cannot be told.
                 if is_sound and end > self._sent and not self._claim.took_over:
                     raise self._written_by_another_job()
                 file = self._copy.open_if_intact(self.size)
@@ -259,12 +265,13 @@ class RemoteLogFile:
         """The log is whole in any number of parts, so a failure to join them is no error."""
         try:
             yield
-        except (storage.ChangedError, FileNotFoundError, RunInUseError):
+        except (ChangedError, FileNotFoundError, RunInUseError):
             pass  # the parts are another job's now, as any further upload will find
         except Exception as error:
+            self._is_unconfirmed = True  # a store may have emptied the part that it was to replace
             if not self._has_warned_of_parts:
                 self._has_warned_of_parts = True
-                message = f"{self.location} is complete, but stays in parts for now: {error!r}"
+                message = f"{self.location} stays in parts for now: {error!r}"
                 warnings.warn(message, stacklevel=1)
 
     def _restore_copy(self) -> bytes:
@@ -276,16 +283,13 @@ class RemoteLogFile:
                     f"{self.location} was changed by another job, or deleted, while this job was "
                     "writing it. Give each job its own folder or run=."
                 )
-            self._copy.replace(text := sent + self._unsent)
+            text = sent + self._unsent
+            self._copy.replace(text)
             return text
-
-    @property
-    def _is_rewritten(self) -> bool:
-        return self._rewrites != self._rewrites_sent
 
     def _rewrite(self, text: bytes) -> None:
         self._sent, self._sent_checksum, self._unsent = 0, 0, bytearray(text)
-        self._rewrites += 1
+        self._is_rewritten = True
 
     def _count_as_sent(self, data: bytes) -> None:
         self._sent += len(data)

@@ -20,8 +20,7 @@ from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
 from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
 from jaxmetrics.runs.logs import as_number
-from jaxmetrics.runs.storage import Location
-from jaxmetrics.runs.versions import NewerFormatError
+from jaxmetrics.runs.storage import Location, NewerFormatError
 
 FILE_NAME = "metrics.csv"
 VERSION = 1

@@ -15,8 +15,7 @@ from jaxmetrics.results.writable import is_text, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats import array_files
 from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
-from jaxmetrics.runs.storage import Location
-from jaxmetrics.runs.versions import NewerFormatError
+from jaxmetrics.runs.storage import Location, NewerFormatError
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 2  # only for lines with `files`, so that older readers can read all the others

@@ -1,16 +1,24 @@
-"""Sends readings to the host from inside compiled code, once for each run."""
+"""Reports from inside compiled code.
+
+A program that trains in one `jit` never returns to Python between reports, so it has to call the
+host. Under `vmap`, JAX would make that call for every mapped element at every step, due or not.
+`_sender` folds every `vmap` into one leading axis of the message, so that the host is called once,
+and only if a report is due for some element. `Streams` decides what is sent, and makes the records.
+"""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 
-from jaxmetrics.core.axes import varying_axes
+from jaxmetrics.core.axes import unsharded, varying_axes
 from jaxmetrics.core.exact import Array, select
 from jaxmetrics.engine.metrics import Metrics, merged_over, read
+from jaxmetrics.engine.readings import Readings
 from jaxmetrics.engine.values import as_flags, as_numbers
 from jaxmetrics.host import processes
 from jaxmetrics.reporting import configs, records
@@ -19,7 +27,17 @@ from jaxmetrics.reporting.delivery.pipeline import Pipeline
 from jaxmetrics.reporting.finishing import Finisher
 from jaxmetrics.reporting.request import Request, checked_integers, checked_run
 from jaxmetrics.reporting.seeds import Identity, identities, repeats
-from jaxmetrics.reporting.streaming.host_call import Message, sender
+
+
+class Message(NamedTuple):
+    """What is sent, with one leading axis into which every `vmap` is folded."""
+
+    readings: list[Readings]
+    when: Array
+    steps: dict[str, Array]
+    run: Array | None
+    config: dict[str, Array]
+    device: Array | None  # if each device holds runs of its own
 
 
 class Streams:
@@ -79,7 +97,7 @@ class Streams:
                 readings, when, sent_steps, run if is_traced else None, traced, device
             )
             leads = sum(map(jax.lax.axis_index, merged + copies), jnp.int32(0)) == 0
-            return sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], message))
+            return _sender(arrive, False)(leads, jax.tree.map(lambda array: array[None], message))
 
         sent = send() if always else jax.lax.cond(when, send, lambda: jnp.zeros_like(when))
         # Depending on `sent` keeps the state's next record behind this one, and keeps `grad` from
@@ -97,7 +115,7 @@ class Streams:
         sent: Message,
     ) -> None:
         self._pipeline.check_usable()
-        sent, ready = jax.tree.map(np.array, sent), records.now()
+        sent, ready = jax.tree.map(np.array, sent), records.Moment.now()
         made = []
         for index, identity in self._due(sent, run, config, is_mapped and sent.run is None).items():
             results = records.results_at(sent.readings, index)
@@ -142,6 +160,34 @@ class Streams:
         for index in (rivals[n] for n in repeats([runs[rival] for rival in rivals])):
             runs[index] = self._collisions.set_apart(runs[index], "lane", index)
         return {index: runs[index] for index in due}
+
+
+def _sender(arrive: Callable[[bool, Message], None], under_vmap: bool) -> Callable[..., Array]:
+    """A host call that stays conditional under `vmap`, where JAX's own would always fire."""
+
+    @custom_vmap
+    def send(leads: Array, message: Message) -> Array:
+        def call() -> bool:
+            callback = functools.partial(jax.debug.callback, functools.partial(arrive, under_vmap))
+            jax.lax.cond(leads, callback, lambda _: None, message)
+            return True
+
+        # The barrier stops XLA from removing a condition that it knows, and the order with it.
+        return jax.lax.cond(jax.lax.optimization_barrier(message.when.any()), call, lambda: False)
+
+    @send.def_vmap
+    def send_all(size: int, mapped: Any, leads: Array, message: Message) -> tuple[Array, bool]:
+        def widened(array: Array, is_mapped: bool) -> Array:
+            return array if is_mapped else jax.lax.broadcast(array, (size,))
+
+        message = jax.tree.map(widened, unsharded(message), mapped[1])
+        if mapped[0]:  # this vmap stands for devices, which have been merged
+            first = jax.tree.map(lambda array: array[0], message)
+            return _sender(arrive, under_vmap)(leads[0], first), False
+        folded = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), message)
+        return _sender(arrive, True)(leads, folded), False
+
+    return send
 
 
 def _check_streamable(metrics: Metrics) -> None:
