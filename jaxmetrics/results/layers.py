@@ -48,6 +48,11 @@ class _Around(NamedTuple):
     def is_element(self) -> bool:
         return self.before.endswith("/") and not self.after
 
+    @property
+    def counts_outputs(self) -> bool:
+        """Whether the number is a place in the tuple that an instrumented module returns."""
+        return self.before.endswith(("/output/", "/output_grad/")) and bool(self.after)
+
 
 def layered(keys: Iterable[str]) -> list[Layered]:
     """The layered quantities among the keys of single numbers, by name. No key is in two of them.
@@ -72,7 +77,9 @@ def layered(keys: Iterable[str]) -> list[Layered]:
         if around.before.endswith("_") and around.after and 1 in members and unnumbered in free:
             members.setdefault(0, unnumbered)  # Haiku counts `linear`, `linear_1`, `linear_2`
         layers = tuple(sorted(members))
-        if len(layers) > 1 and (around.is_whole_part or _count_layers(layers)):
+        if len(layers) < 2 or around.counts_outputs:
+            continue
+        if around.is_whole_part or _count_layers(layers):
             name = around.before[:-1] if around.is_element else "*".join(around)
             found.append(Layered(name, layers, tuple(members[layer] for layer in layers)))
             free.difference_update(members.values())

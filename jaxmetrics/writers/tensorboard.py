@@ -18,7 +18,6 @@ from jaxmetrics.runs.configs import dashboard_config
 from jaxmetrics.runs.folders import digest, run_name
 from jaxmetrics.runs.formats import events
 from jaxmetrics.runs.log_files import LogFile
-from jaxmetrics.runs.storage import Location
 from jaxmetrics.writers.folder_writer import FolderWriter
 from jaxmetrics.writers.render.charts import Bins, Chart, charts_of
 from jaxmetrics.writers.render.pictures import Picture, Video, checked_fps
@@ -62,15 +61,6 @@ class TensorBoard(FolderWriter):
         self._last_steps = weakref.WeakKeyDictionary[LogFile, dict[str, int]]()
         self._layer_charts = weakref.WeakKeyDictionary[LogFile, dict[str, str]]()
         self._has_warned = False
-
-    def _open(self, folder: Location, resume_step: int | None, first: Record | None) -> LogFile:
-        if first is not None or resume_step is not None:
-            events.join_parts(folder)
-        if resume_step is not None:
-            events.supersede(folder, resume_step)
-        log = self._log_file(folder / events.new_name(), is_text=False)
-        log.append(events.header())
-        return log
 
     def _append(self, log: LogFile, record: Record) -> None:
         data = b""

@@ -43,6 +43,7 @@ def test_keys_that_differ_in_one_number_are_one_quantity(template, layers, name)
         "pass@1 pass@2 pass@4 pass@8",
         "q0.1 q0.2 q0.3",
         "hidden/3",
+        "model/output/0/rms model/output/1/rms",
         "loss loss_1 loss_2",
     ],
 )

@@ -2,9 +2,8 @@
 
 The page must open anywhere, with no network and no server, so it holds everything: plotly's
 JavaScript, the style sheet, and the curves, which are thinned to keep it small. It computes nothing
-itself. The curves, bands and notes are those of `plot.layout`, and the rows are those of `status`.
+itself. The panels are those of `plot.layout` and `snapshots`, and `table` has the rows of `status`.
 
-`document` has `to_html`, which fills in `page.html`. `markup` writes the table, the legend and the
-panels' frames, and is the one place where users' text becomes HTML. `page.js` draws the curves,
-and makes the table and the legend respond to clicks.
+`document` has `to_html`, which fills in the template `page.html`. Every text in it is escaped, and
+goes through `privacy`. `page.js` draws the panels, and responds to the reader.
 """

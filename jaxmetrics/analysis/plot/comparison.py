@@ -1,5 +1,6 @@
 """Draws the rows of a comparison: their intervals, performance profiles, or learning curves."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
@@ -10,10 +11,9 @@ from jaxmetrics.analysis.compare.rows import score_rows
 from jaxmetrics.analysis.compare.scores import Normalize, Scores, Scoring
 from jaxmetrics.analysis.load import groups
 from jaxmetrics.analysis.load.loading import Runs
-from jaxmetrics.analysis.load.run import named
 from jaxmetrics.analysis.output import Out, output_file
 from jaxmetrics.analysis.plot import figures
-from jaxmetrics.analysis.plot.notes import notes_on_span
+from jaxmetrics.analysis.plot.notes import listed, notes_on_span
 from jaxmetrics.core.keys import Key, as_key
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ def plot_comparison(
     normalize: Normalize = None,
     out: Out = None,
     score: Literal["last", "best"] = "last",
+    lower_is_better: bool | None = None,
+    interval: bootstrap.Interval = "calibrated",
 ) -> "Figure":
     """Draws the rows of `compare`, whose arguments it shares. Needs matplotlib.
 
@@ -47,16 +49,19 @@ def plot_comparison(
         key: The curve to score.
         by: The config entry or entries that tell the rows apart.
         kind: `"intervals"` draws each row's interquartile mean with its 95% interval. `"profile"`
-            draws the share of its runs that score above each value, with a 95% interval at each.
-            `"curves"` draws its interquartile mean over all tasks against the steps, with a 95%
-            band. That covers the steps that all its runs span, and with several tasks it is
+            draws the share of its runs that score better than each value, with a 95% interval at
+            each. `"curves"` draws its interquartile mean over all tasks against the steps, with a
+            95% band. That covers the steps that all its runs span, and with several tasks it is
             computed at no more than 100 of them.
         task: The config entry that names the task.
         last: The share of the steps that is scored.
         until: The step at which scores are taken.
         normalize: Each task's `(low, high)` scores, or one pair for all.
         out: A file to save the picture to. Its suffix sets the format.
-        score: `"last"` to score the end of training, or `"best"` for each run's highest point.
+        score: `"last"` to score the end of training, or `"best"` for each run's best point.
+        lower_is_better: By default, the key's name says which way is better. The axis says which
+            was taken.
+        interval: `"calibrated"`, or rliable's `"percentile"`, which is too narrow with few seeds.
 
     Returns:
         The matplotlib figure.
@@ -69,17 +74,20 @@ def plot_comparison(
         >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
         ['lr=1', 'lr=2']
     """
-    draw = {"intervals": _intervals, "profile": _profiles, "curves": _curves}.get(kind)
-    if draw is None:
+    key = as_key(key)
+    if kind not in ("intervals", "profile", "curves"):
         raise ValueError(f"kind is 'intervals', 'profile' or 'curves', but got {kind!r}.")
     figures.require_matplotlib()
     file = output_file(out)
-    names, scores = score_rows(runs, key, by, task, Scoring(score, last, until, normalize))
+    scoring = Scoring(score, last, until, normalize, lower_is_better, interval)
+    names, scores = score_rows(runs, key, by, task, scoring)
     labelled = [(groups.label(group, names), each) for group, each in scores.items()]
-    quantity = as_key(key) if normalize is None else f"normalized {as_key(key)}"
-    figure = draw(
-        labelled, f"best {quantity}" if score == "best" and kind != "curves" else quantity
-    )
+    if kind == "curves":  # which show every point, and not the best ones
+        quantity = dataclasses.replace(scoring, score="last").direction(key, labelled[0][1])
+        figure = _curves(key, labelled, quantity)
+    else:
+        draw = _intervals if kind == "intervals" else _profiles
+        figure = draw(labelled, scoring.direction(key, labelled[0][1]))
     figures.save(figure, file)
     return figure
 
@@ -111,39 +119,26 @@ def _intervals(labelled: _Labelled, quantity: str) -> "Figure":
 def _profiles(labelled: _Labelled, quantity: str) -> "Figure":
     figure = figures.new_figure(5.0, 3.0)
     axes = figure.add_subplot()
-    whole = {
-        number: scores.strata for number, (_, scores) in enumerate(labelled) if scores.is_whole
-    }
-    for number, strata in whole.items():
-        everyone = np.concatenate([stratum for each in whole.values() for stratum in each])
+    whole = {number: scores for number, (_, scores) in enumerate(labelled) if scores.is_whole}
+    everyone = [run.score for scores in whole.values() for run in scores.runs]
+    for number, scores in whole.items():
         margin = 0.03 * (np.ptp(everyone) or 1)
-        own = np.unique(np.concatenate(strata))
+        own = np.unique(np.concatenate(scores.strata))
         own = own[np.unique(np.linspace(0, len(own) - 1, _MOST_THRESHOLDS).round().astype(int))]
-        thresholds = np.array([everyone.min() - margin, *own, everyone.max() + margin])
-        share, low, high = _profile(strata, thresholds)
+        thresholds = np.array([min(everyone) - margin, *own, max(everyone) + margin])
+        share, low, high = aggregates.profile(scores, thresholds)
         style = figures.style(number)
-        axes.plot(thresholds, share, drawstyle="steps-post", **style)
-        axes.fill_between(thresholds, low, high, step="post", color=style["color"], alpha=0.2, lw=0)
+        step: Literal["pre", "post"] = "pre" if scores.lower_is_better else "post"
+        axes.plot(thresholds, share, drawstyle=f"steps-{step}", **style)
+        axes.fill_between(thresholds, low, high, step=step, color=style["color"], alpha=0.2, lw=0)
     axes.set_ylim(-0.02, 1.02)
     axes.margins(x=0)
-    figures.finish_axes(axes, quantity, "share of runs that score higher", _notes(labelled))
+    figures.finish_axes(axes, quantity, "share of runs that score better", _notes(labelled))
     _add_legend(figure, labelled, "with 95% intervals")
     return figure
 
 
-def _profile(strata: list[np.ndarray], thresholds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The share of scores above each threshold, and the ends of its interval."""
-
-    def shares(tasks: bootstrap.Strata) -> np.ndarray:
-        samples = np.concatenate(tasks, axis=-1)
-        at_most = [np.searchsorted(sample, thresholds, "right") for sample in np.sort(samples)]
-        return 1 - np.array(at_most) / samples.shape[1]
-
-    ends = bootstrap.stratified_interval(strata, shares, bootstrap.CURVE_RESAMPLES)
-    return shares([stratum[None] for stratum in strata])[0], *ends
-
-
-def _curves(labelled: _Labelled, quantity: str) -> "Figure":
+def _curves(key: str, labelled: _Labelled, quantity: str) -> "Figure":
     figure = figures.new_figure(5.0, 3.0)
     axes = figure.add_subplot()
     notes = []
@@ -151,13 +146,14 @@ def _curves(labelled: _Labelled, quantity: str) -> "Figure":
         if not all(scores.tasks):
             found = ["not drawn, since it has no run of some task"]
         elif empty := [each.run for each in scores.runs if not each.curve[0].size]:
-            found = [f"not drawn, since there is no finite value in {named(empty)}"]
+            found = [f"not drawn, since there is no finite value in {listed(empty)}"]
         else:
-            band = bootstrap.across_tasks([[each.curve for each in runs] for runs in scores.tasks])
+            curves = [[each.curve for each in runs] for runs in scores.tasks]
+            band = bootstrap.across_tasks(curves, scores.interval)
             figures.draw_band(axes, band, figures.style(number))
-            found = notes_on_span([(each.run, each.curve) for each in scores.runs], "runs")
+            found = notes_on_span(key, [(each.run, each.curve) for each in scores.runs], "runs")
             if nonfinite := [each.run for each in scores.runs if each.has_nonfinite]:
-                found.append(f"non-finite values in {named(nonfinite)}")
+                found.append(f"non-finite values in {listed(nonfinite)}")
         notes += [f"{label}: {note}" for note in found]
     figures.label_steps(axes, is_whole=True)
     figures.finish_axes(axes, "step", quantity, notes)
@@ -177,9 +173,9 @@ def _notes(labelled: _Labelled) -> list[str]:
         if missing := sum(not runs for runs in scores.tasks):
             found.append(f"no run of {missing} task(s)")
         if incomplete := [each.run for each in scores.runs if each.is_incomplete]:
-            found.append(f"{named(incomplete)} stopped early")
+            found.append(f"{listed(incomplete)} stopped early")
         if nonfinite := [each.run for each in scores.runs if each.has_nonfinite]:
-            found.append(f"non-finite values in {named(nonfinite)}")
+            found.append(f"non-finite values in {listed(nonfinite)}")
         if found:
             notes.append(f"{label}: {'; '.join(found)}")
     return notes

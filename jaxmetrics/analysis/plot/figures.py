@@ -1,5 +1,6 @@
 """What all matplotlib pictures share: their size, colours, legend, texts and files."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _PRINT_DPI = 300
 _FEW_POINTS = 20  # so few are marked, and a single one would not show otherwise
 _MOST_NOTES = 8
+_BREAKS = re.compile(r"(\s+|(?<=/)|(?<=,)(?=[^\d\s]))")  # also between a key's or a name's parts
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -38,7 +40,9 @@ def new_figure(width: float, height: float) -> "Figure":
 
 def wrapped(text: str, width: int) -> str:
     """Users' text in lines, without the control characters that an SVG file cannot hold."""
-    return textwrap.fill(printable(text), width, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(width)
+    wrapper.wordsep_re = _BREAKS
+    return wrapper.fill(printable(text))
 
 
 def style(number: int) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def label_steps(axes: "Axes", *, is_whole: bool) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=is_whole))
-    if axes.lines and np.abs(axes.dataLim.intervalx).max() >= 10_000:
+    if axes.has_data() and np.abs(axes.dataLim.intervalx).max() >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

@@ -1,7 +1,8 @@
 """Works out all that a plot of learning curves shows, without drawing any of it."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,23 @@ from jaxmetrics.analysis.compare.bootstrap import Band, across_seeds
 from jaxmetrics.analysis.load import groups
 from jaxmetrics.analysis.load.run import LoadedRun
 from jaxmetrics.analysis.load.selection import RUN, entry_names, keys_under
-from jaxmetrics.analysis.plot.default_keys import counter_of_copy, default_keys
-from jaxmetrics.analysis.plot.notes import notes_on
-from jaxmetrics.analysis.plot.thinning import points_to_keep
-from jaxmetrics.analysis.plot.view import View
+from jaxmetrics.analysis.plot import notes
+from jaxmetrics.analysis.plot.default_keys import counter_of_copy, default_quantities, quantities_in
+from jaxmetrics.analysis.plot.grids import Grid, grid_of_layers
+from jaxmetrics.analysis.plot.view import View, count_far_starts, later_size
 from jaxmetrics.core.keys import Key, suggestion
+from jaxmetrics.results.layers import Layered
 from jaxmetrics.runs.logs import Curve
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#333333")
 
-_POINTS_OF_A_THINNED_CURVE = (50, 4000)  # the fewest and the most, whatever the budget
+# A point takes 21 bytes of a page, and a grid's cell a quarter of that. So they take 8 MB.
+_POINTS_IN_A_PAGE = 380_000
+_CELLS_IN_A_POINT = 4
+_SHOWN_WEIGHT = 4  # a panel that is shown at first gets so many times the points of another
+_FEWEST_POINTS, _MOST_POINTS = 12, 4000  # of a thinned curve, whatever the budget
+_MOST_COLUMNS = 300  # more would be narrower than a pixel, and a spike could be passed over
 
 
 class Group(NamedTuple):
@@ -31,17 +38,25 @@ class Group(NamedTuple):
     seeds: str  # such as " (4 seeds)", to follow the label in a legend
 
 
+class Seed(NamedTuple):
+    """One run's curve, and the points that are too large to draw and go on the panel's edge."""
+
+    run: LoadedRun
+    curve: Curve
+    beyond: Curve
+
+
 class GroupCurves(NamedTuple):
     """One group in one panel.
 
     Attributes:
         group: Its index in the layout's groups.
-        seeds: Each run that has the key, with its curve.
+        seeds: Each run that has the key.
         band: The line and the interval across those, if there are several.
     """
 
     group: int
-    seeds: list[tuple[LoadedRun, Curve]]
+    seeds: list[Seed]
     band: Band | None
 
     @property
@@ -51,13 +66,25 @@ class GroupCurves(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One key, for one task. `task` is the task's label, or empty if runs are not split by task."""
+    """One key or layered quantity, for one task. It has either curves or grids.
 
-    key: str
+    Attributes:
+        quantity: What it shows.
+        task: The task's label, or empty if runs are not split by task.
+        x_label: The name of the x axis.
+        curves: Those of each group.
+        grids: One run is shown at a time, and the first by default.
+        notes: What goes under it.
+        is_shown: False for a panel of a page that only a search brings up.
+    """
+
+    quantity: Layered
     task: str
     x_label: str
     curves: list[GroupCurves]
+    grids: list[Grid]
     notes: list[str]
+    is_shown: bool
 
 
 class Layout(NamedTuple):
@@ -68,8 +95,8 @@ class Layout(NamedTuple):
         panels: Key by key, and within a key, task by task.
         view: The axes and the smoothing.
         caption: What the lines and bands are.
-        left_out: A sentence on the keys that have no panel, if the user chose none.
-        is_thinned: Whether any curve has lost points.
+        left_out: A sentence on the keys that are not shown, if the user chose none.
+        is_thinned: Whether curves may have lost points.
     """
 
     groups: list[Group]
@@ -84,84 +111,141 @@ def lay_out(
     runs: Sequence[LoadedRun],
     view: View,
     *,
-    keys: Iterable[Key] | None,
-    by: str | Iterable[str] | None,
-    task: str | None,
-    budget: int | None = None,
+    keys: Iterable[Key] | None = None,
+    by: str | Iterable[str] | None = None,
+    task: str | None = None,
+    for_page: bool = False,
 ) -> Layout:
-    """The plot for `plot_runs`' arguments. With a `budget`, it has about so many points at most."""
-    known = {key for run in runs for key in (*run.log.curves, *run.log.copies)}
+    """The plot for `plot_runs`' arguments.
+
+    A page's curves are thinned. It has a grid for every run, and with no `keys`, every key.
+    """
+    known = known_keys(runs)
     if view.x not in {"step", "time", *known}:
         raise KeyError(f"No run has a curve {view.x!r} for the x axis. {suggestion(view.x, known)}")
-    if keys is None:
-        chosen, left_out = default_keys(runs, known if view.x == "step" else known - {view.x})
-    else:
-        chosen, left_out = keys_under(keys, known), ""
-    if not chosen:
-        raise ValueError("There is nothing to plot: no key with numbers was logged or chosen.")
+    if all(run.log.times[0].size and not view.cut(run.log.times)[0].size for run in runs):
+        last = max(run.last_step for run in runs)
+        raise ValueError(f"No run has a record in the steps {view.steps}. The last is at {last:,}.")
+    shown, left_out = _chosen(runs, known, view, keys)
+    is_shown = dict.fromkeys(shown, True)
+    if for_page and keys is None:
+        others = known.difference(*(each.keys for each in shown))
+        is_shown |= dict.fromkeys(quantities_in(others), False)
+
     task = None if task is None else entry_names(runs, [task])[0]
     labelled = _labelled(runs, by, task)
     seeds = {label: groups.by_task(members, task) for label, members in labelled.items()}
     counts = {label: sorted(map(len, of_task.values())) for label, of_task in seeds.items()}
-
     bands = sum(count > 1 for each in counts.values() for count in each)
-    most = None
-    if budget is not None:  # a band has four arrays, where a curve has two
-        share = budget // (len(chosen) * (len(runs) + 2 * bands))
-        most = int(np.clip(share, *_POINTS_OF_A_THINNED_CURVE))
-    thin = functools.partial(points_to_keep, most=most, is_log_x="x" in view.log)
-    x_label = "time (s)" if view.x == "time" else view.x
-    panels = [
-        Panel(
-            key,
-            "" if task is None else groups.label((name,), [task]),
-            counter_of_copy(key, known) or x_label,
-            *_contents(key, {label: seeds[label].get(name, []) for label in seeds}, view, thin),
-        )
-        for key in chosen
-        for name in groups.by_task(runs, task)
-    ]
+    most_points = _most_points(is_shown, len(runs), bands) if for_page else {}
+
+    panels, tasks = [], groups.by_task(runs, task)
+    for quantity in is_shown:
+        most = most_points.get(quantity)
+        x_label = counter_of_copy(quantity.keys[0], known) or view.x_label
+        for name, of_task in tasks.items():
+            curves: list[GroupCurves] = []
+            grids: list[Grid] = []
+            if quantity.layers:
+                grids, said = _grids(quantity, of_task, view, most)
+            else:
+                by_label = {label: seeds[label].get(name, []) for label in seeds}
+                curves, said = _curves(quantity.name, by_label, view, most)
+            title = "" if task is None else groups.label((name,), [task])
+            panels.append(Panel(quantity, title, x_label, curves, grids, said, is_shown[quantity]))
+
     captions = ["interquartile mean and 95% interval"] * bool(bands)
-    captions += [f"smoothed by {view.smooth:g}"] * bool(view.smooth)
-    lengths = (
-        len(run.log.curves[key][0]) for run in runs for key in run.log.curves.keys() & chosen
-    )
+    captions += [f"curves smoothed by {view.smooth:g}"] * bool(view.smooth)
+    longest = max(len(view.cut(run.log.times)[0]) for run in runs)
     return Layout(
         [Group(label, labelled[label], _seeds(counts[label])) for label in labelled],
         panels,
         view,
         ", ".join(captions),
         left_out,
-        is_thinned=most is not None and max(lengths, default=0) > most,
+        is_thinned=longest > min(most_points.values(), default=longest),
     )
 
 
-def _contents(
-    key: str,
-    runs_by_label: dict[str, list[LoadedRun]],
-    view: View,
-    thin: Callable[[Curve], np.ndarray | slice],
+def known_keys(runs: Sequence[LoadedRun]) -> set[str]:
+    """The keys of all curves that any of the runs has."""
+    return {key for run in runs for key in (*run.log.curves, *run.log.copies)}
+
+
+def _chosen(
+    runs: Sequence[LoadedRun], known: set[str], view: View, keys: Iterable[Key] | None
+) -> tuple[list[Layered], str]:
+    """What is shown, and a sentence on what was left out."""
+    if keys is None:
+        return default_quantities(runs, known if view.x == "step" else known - {view.x}, [])
+    # Each is looked at alone, so that one who names two layers gets their two curves.
+    wanted = [keys] if isinstance(keys, str | int) else keys
+    return [each for key in wanted for each in quantities_in(keys_under([key], known))], ""
+
+
+def _most_points(is_shown: Mapping[Layered, bool], runs: int, bands: int) -> dict[Layered, int]:
+    """Shares out a page's points: how many each curve may keep, or each row of a grid."""
+    weights = {each: _SHOWN_WEIGHT if is_shown[each] else 1 for each in is_shown}
+    # A band has four arrays, where a curve has two.
+    curves = [runs * len(x.layers) / _CELLS_IN_A_POINT or runs + 2 * bands for x in weights]
+    share = _POINTS_IN_A_PAGE / max(1, np.dot(curves, list(weights.values())))
+    return {
+        each: int(min(max(share, _FEWEST_POINTS) * weight, _MOST_POINTS))
+        for each, weight in weights.items()
+    }
+
+
+def _curves(
+    key: str, runs_by_label: Mapping[str, list[LoadedRun]], view: View, most: int | None
 ) -> tuple[list[GroupCurves], list[str]]:
     """The curves and the notes of one panel. Both come from all points, before any thinning."""
-
-    def thinned(curve: Curve) -> Curve:
-        kept = thin(curve)
-        return curve[0][kept], curve[1][kept]
-
-    curves, notes = [], []
+    everyone = {id(run): view.curve(run, key) for runs in runs_by_label.values() for run in runs}
+    size = 0 if "y" in view.log else max(later_size(y) for _, y in everyone.values())
+    thin = functools.partial(view.points_to_keep, most=most)
+    curves, said = [], []
     for number, (label, runs) in enumerate(runs_by_label.items()):
-        drawn = [(run, curve) for run in runs if (curve := view.curve(run, key))]
-        notes += [f"{label}: {note}" for note in notes_on(key, runs, drawn, view)]
-        if drawn:
-            band = across_seeds([curve for _, curve in drawn], thin) if len(drawn) > 1 else None
-            curves.append(GroupCurves(number, [(run, thinned(c)) for run, c in drawn], band))
-    return curves, notes
+        whole = [_split(run, everyone[id(run)], size) for run in runs if everyone[id(run)][0].size]
+        drawn = [(seed.run, seed.curve) for seed in whole]
+        found = notes.notes_on_curves(key, runs, drawn, view)
+        found += notes.notes_on_far_starts([(seed.run, seed.beyond) for seed in whole])
+        said += [f"{label}: {note}" if len(everyone) > 1 else note for note in found]
+        band = across_seeds([x for _, x in drawn], thin, view.interval) if len(drawn) > 1 else None
+        if whole:
+            curves.append(GroupCurves(number, [_thinned(seed, thin) for seed in whole], band))
+    return curves, said
+
+
+def _split(run: LoadedRun, curve: Curve, size: float) -> Seed:
+    (x, y), far = curve, count_far_starts(curve[1], size)
+    return Seed(run, (x[far:], y[far:]), (x[:far], y[:far]))
+
+
+def _thinned(seed: Seed, thin: Callable[[Curve], np.ndarray | slice]) -> Seed:
+    """The points that are kept. The infinite ones among them join those on the edge."""
+    kept = thin(seed.curve)
+    x, y = (each[kept] for each in seed.curve)
+    far_x, far_y = seed.beyond
+    return Seed(
+        seed.run, (x, y), (np.append(far_x, x[np.isinf(y)]), np.append(far_y, y[np.isinf(y)]))
+    )
+
+
+def _grids(
+    quantity: Layered, runs: Sequence[LoadedRun], view: View, most: int | None
+) -> tuple[list[Grid], list[str]]:
+    """The grids and the notes of one panel. A picture, which has no `most`, shows a single run."""
+    columns = min(most or _MOST_COLUMNS, _MOST_COLUMNS)
+    each = filter(None, (grid_of_layers(run, quantity, view, columns) for run in runs))
+    grids = list(each if most else itertools.islice(each, 1))
+    return grids, notes.notes_on_skipped(quantity.keys, runs, view)
 
 
 def _labelled(
     runs: Sequence[LoadedRun], by: str | Iterable[str] | None, task: str | None
 ) -> dict[str, list[LoadedRun]]:
     """The runs of each group, by the group's label, in the order of the legend."""
+    if by is None and len(runs) == 1:
+        return {notes.name_of(runs[0]): list(runs)}
     if by is not None:
         names = entry_names(runs, by)
     else:

@@ -1,22 +1,31 @@
-"""Turns a run's logged points into those that are drawn: smoothed, and on the chosen x axis."""
+"""Turns a run's logged points into those that are drawn: cut, smoothed, placed on x and thinned."""
 
 import dataclasses
 
 import numpy as np
 
-from jaxmetrics.analysis.load.run import LoadedRun
+from jaxmetrics.analysis.compare.bootstrap import Interval, check_interval
+from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.runs.logs import Curve
+
+Steps = tuple[float | None, float | None]
+
+_FAR = 10  # times the largest of the later values
+_OPENING_SHARE = 0.05  # of a curve's points
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
     """How curves are shown. The fields are `plot_runs`' arguments."""
 
-    x: str
-    smooth: float
-    log: str
+    x: str = "step"
+    smooth: float = 0
+    log: str = ""
+    steps: Steps = (None, None)
+    interval: Interval = "calibrated"
 
     def __post_init__(self) -> None:
+        check_interval(self.interval)
         if not 0 <= self.smooth < 1:
             raise ValueError(
                 "smooth is the weight of the past in a moving average, at least 0 and below 1, "
@@ -24,32 +33,107 @@ class View:
             )
         if self.log not in ("", "x", "y", "xy", "yx"):
             raise ValueError(f"log names the axes, as 'x', 'y' or 'xy', but got {self.log!r}.")
+        is_pair = isinstance(self.steps, tuple | list) and len(self.steps) == 2
+        if not is_pair or any(isinstance(step, str) for step in self.steps):
+            raise ValueError(
+                "steps is the first and the last step to draw, such as (100, 5000) or (100, None), "
+                f"but got {self.steps!r}."
+            )
 
-    def curve(self, run: LoadedRun, key: str) -> Curve | None:
-        """A run's points as they are drawn, sorted by x, or None if it has none."""
-        if key not in run.log.curves:
-            return run.log.copies.get(key) and self._smoothed(run.log.copies[key])
-        steps, values = self._smoothed(run.log.curves[key])
-        if self.x == "step":
-            return steps, values
-        known = run.log.times if self.x == "time" else run.log.curves.get(self.x)
-        if known is None or not (is_finite := np.isfinite(known[1])).any():
-            return None
-        at, positions = known[0][is_finite], known[1][is_finite]
-        x = np.interp(steps, at, positions, left=np.nan, right=np.nan)
-        x -= positions.min() if self.x == "time" else 0
+    @property
+    def x_label(self) -> str:
+        """The name of the x axis."""
+        return "time (s)" if self.x == "time" else self.x
+
+    def holds(self, step: int) -> bool:
+        """Whether a step is among the chosen ones."""
+        first, last = self.steps
+        return (first is None or first <= step) and (last is None or step <= last)
+
+    def cut(self, curve: Curve) -> Curve:
+        """The part of a curve that lies in the chosen steps."""
+        (first, last), (steps, values) = self.steps, curve
+        start = None if first is None else np.searchsorted(steps, first)
+        stop = None if last is None else np.searchsorted(steps, last, "right")
+        return steps[start:stop], values[start:stop]
+
+    def logged(self, run: LoadedRun, key: str) -> Curve:
+        """A key's points in the chosen steps. A copy by `against=` has other steps, so is whole."""
+        if key in run.log.curves:
+            return self.cut(run.log.curves[key])
+        return run.log.copies.get(key, NO_POINTS)
+
+    def placed(self, run: LoadedRun, key: str, curve: Curve) -> Curve:
+        """A key's points against x, in its order. Their values may have leading axes."""
+        steps, values = curve
+        if self.x == "step" or key in run.log.copies:
+            return curve
+        at, positions = run.log.times if self.x == "time" else run.log.curves.get(self.x, NO_POINTS)
+        is_finite = np.isfinite(positions)
+        if not is_finite.any():
+            return NO_POINTS
+        x = np.interp(steps, at[is_finite], positions[is_finite], left=np.nan, right=np.nan)
+        x -= positions[is_finite].min() if self.x == "time" else 0
         order = np.argsort(x, kind="stable")[: np.isfinite(x).sum()]
-        return (x[order], values[order]) if order.size else None
+        return x[order], values[..., order]
 
-    def _smoothed(self, curve: Curve) -> Curve:
+    def curve(self, run: LoadedRun, key: str) -> Curve:
+        """A run's points as they are drawn, before any thinning. There may be none."""
+        steps, values = self.logged(run, key)
+        return self.placed(run, key, (steps, self._smoothed(values.astype(float))))
+
+    def stretches(self, x: np.ndarray, count: int) -> np.ndarray:
+        """Cuts the x axis into equal stretches, and gives the index of each one's first point."""
+        if len(x) <= count:
+            return np.arange(len(x))
+        if "x" in self.log and x[-1] > 0:
+            x = np.log(np.maximum(x, x[x > 0][0]))
+        edges = np.linspace(x[0], x[-1], count + 1)[1:-1]
+        return np.unique([0, *np.searchsorted(x, edges).clip(max=len(x) - 1)])
+
+    def points_to_keep(self, curve: Curve, most: int | None) -> np.ndarray | slice:
+        """The indices of at most `most` points that look like the whole curve.
+
+        Every hundredth point would lose a spike in the loss, which is the very thing that people
+        look for. So both ends stay, and the lowest and the highest point of each stretch.
+        """
+        x, y = curve
+        if most is None or len(x) <= most:
+            return slice(None)
+        starts = self.stretches(x, most // 2 - 1)
+        sizes = np.diff(starts, append=len(x))
+        y = np.where(np.isnan(y), np.inf, y)  # a gap in a band must stay a gap
+        kept = [np.array([0, len(x) - 1])]
+        for extreme in (np.minimum, np.maximum):
+            reaching = np.flatnonzero(y == np.repeat(extreme.reduceat(y, starts), sizes))
+            kept.append(reaching[np.searchsorted(reaching, starts)])
+        return np.unique(np.concatenate(kept))
+
+    def _smoothed(self, values: np.ndarray) -> np.ndarray:
         """A moving average that divides by the weight so far, so it starts at the first value."""
-        steps, values = curve[0], curve[1].astype(float)
-        if self.smooth:
+        if self.smooth and values.size:
             from scipy.signal import lfilter
 
-            finite = values[is_finite := np.isfinite(values)]
-            total, weight = lfilter([1], [1, -self.smooth], [finite, np.ones_like(finite)])
+            is_averaged = np.isfinite(values)
+            is_averaged[: count_far_starts(values, later_size(values))] = False
+            averaged = values[is_averaged]
+            total, weight = lfilter([1], [1, -self.smooth], [averaged, np.ones_like(averaged)])
             # Rounding must not make a constant wobble, since the axis would magnify that.
-            bounds = np.minimum.accumulate(finite), np.maximum.accumulate(finite)
-            values[is_finite] = np.clip(total / weight, *bounds)
-        return steps, values
+            bounds = np.minimum.accumulate(averaged), np.maximum.accumulate(averaged)
+            values[is_averaged] = np.clip(total / weight, *bounds)
+        return values
+
+
+def later_size(values: np.ndarray) -> float:
+    """The largest finite size after a curve's first few points. A short curve is taken whole."""
+    later = values[int(np.ceil(_OPENING_SHARE * len(values))) if len(values) >= 5 else 0 :]
+    return float(np.abs(later).max(initial=0, where=np.isfinite(later)))
+
+
+def count_far_starts(values: np.ndarray, size: float) -> int:
+    """How many values at a curve's very start are far larger than `size`.
+
+    A loss of 10,000 at the first step would flatten all the rest, and stay in a moving average for
+    a long time. A spike that comes later is news, and never counts.
+    """
+    return int(np.argmin(np.isfinite(values) & (np.abs(values) > _FAR * size))) if size else 0

@@ -19,7 +19,8 @@ def plot(runs, **options):
 
 @each_case
 def test_profiles_agree_with_rliable(case):
-    panel = plot(score_frame({name: each["scores"] for name, each in case.items()}), kind="profile")
+    runs = score_frame({name: each["scores"] for name, each in case.items()})
+    panel = plot(runs, kind="profile", interval="percentile")
     for expected, line, band in zip(case.values(), panel.lines, panel.collections, strict=True):
         x, y = line.get_data()
         shares = y[np.searchsorted(x[1:], THRESHOLDS)]
@@ -40,8 +41,9 @@ def test_curves_agree_with_rliable(case):
         ).assign(step=step)
         for step in range(3)
     )
-    panel = plot(runs, kind="curves", normalize={env: (0, x) for env, x in enumerate(scales)})
-    assert (panel.get_xlabel(), panel.get_ylabel()) == ("step", "normalized return")
+    normalize = {env: (0, x) for env, x in enumerate(scales)}
+    panel = plot(runs, kind="curves", normalize=normalize, interval="percentile")
+    assert panel.get_ylabel().replace("\n", " ") == "normalized return: higher is better"
     for expected, line, band in zip(case.values(), panel.lines, panel.collections, strict=True):
         middle, low, high = np.array(expected["curve"])
         np.testing.assert_allclose(line.get_ydata(), middle, rtol=1e-12)
@@ -68,9 +70,23 @@ def test_curves_name_the_runs_that_cut_them_short():
     )
 
 
-def test_intervals_of_the_best_scores():
-    panel = plot(run_frame("r", {1: 5, 2: 3}, algo="a"), task=None, score="best")
-    assert (panel.lines[0].get_xdata()[0], panel.get_xlabel()) == (5, "best return")
+@pytest.mark.parametrize(
+    ("key", "lower_is_better", "best", "way"),
+    [("return", None, 5, "higher"), ("loss", None, 3, "lower"), ("return", True, 3, "lower")],
+)
+def test_the_best_score_goes_by_the_keys_direction(key, lower_is_better, best, way):
+    runs = run_frame("r", {1: 5, 2: 3}, algo="a").rename(columns={"return": key})
+    options = {"by": "algo", "score": "best", "lower_is_better": lower_is_better}
+    (panel,) = jm.plot_comparison(runs, key, **options).axes
+    assert panel.lines[0].get_xdata()[0] == best
+    assert panel.get_xlabel() == f"best {key}: {way} is better"
+
+
+def test_the_profile_of_a_loss_is_the_share_of_runs_below():
+    runs = score_frame({"a": np.array([[1.0], [2.0], [4.0], [8.0]])})
+    (line,) = plot(runs, kind="profile", lower_is_better=True).lines
+    x, y = line.get_path().vertices.T
+    assert np.interp([0.9, 1.5, 3, 6, 8.1], x, y).tolist() == [0, 0.25, 0.5, 0.75, 1]
 
 
 def test_interval_plot_shows_the_table():

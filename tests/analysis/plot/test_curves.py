@@ -10,7 +10,7 @@ import jaxmetrics as jm
 from jaxmetrics.analysis.plot.curves import plot_runs
 from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
-from tests.analysis.sweeps import log, notes, titles
+from tests.analysis.sweeps import log, notes, run_frame, titles
 from tests.writers.samples import INF, write_all
 
 
@@ -174,6 +174,54 @@ def test_smoothing_is_unbiased_from_the_first_point(tmp_path):
     np.testing.assert_allclose(noisy.get_ydata(), np.insert(expected, 9, INF))
 
 
+@pytest.mark.parametrize("smooth", [0, 0.9])
+def test_a_huge_first_loss_flattens_nothing(smooth):
+    losses = np.append(10_000, np.linspace(3, 2, 99))
+    (panel,) = plot_runs(run_frame("a", dict(enumerate(losses))), smooth=smooth).axes
+    curve, triangle = panel.lines
+    expected = pd.Series(losses[1:]).ewm(alpha=1 - smooth).mean()
+    np.testing.assert_allclose(curve.get_ydata(), expected)
+    assert (triangle.get_marker(), triangle.get_xdata().tolist()) == ("^", [0])
+    assert panel.get_ylim()[1] < 3.1
+    assert notes(panel) == "1 first value off the axis, as far as 10,000, in 'a'"
+
+
+@pytest.mark.parametrize(("at", "options"), [(1, {}), (50, {}), (0, {"log": "y"})])
+def test_a_later_spike_stays_on_the_axis_and_so_does_any_on_a_log_axis(at, options):
+    losses = np.where(np.arange(100) == at, 10_000, 3)
+    (panel,) = plot_runs(run_frame("a", dict(enumerate(losses))), **options).axes
+    assert panel.get_ylim()[1] >= 10_000 and not notes(panel)
+
+
+def test_steps_are_chosen_before_smoothing():
+    runs = run_frame("a", {0: 9, 10: 9, 20: 2, 30: 2, 40: 9})
+    runs["_nonfinite/return"] = [1, 0, 0, 0, 0]
+    figure = plot_runs(runs, steps=(20, 30), smooth=0.9)
+    assert (lines(figure), notes(figure.axes[0])) == ([[[20, 2], [30, 2]]], "")
+    assert lines(plot_runs(runs, steps=(None, 5))) == [[[0, 9]]]
+
+
+@pytest.mark.parametrize("interval", ["calibrated", "percentile"])
+def test_the_band_is_compares_interval_and_the_axis_fits_the_seeds(interval):
+    runs = pd.concat(
+        run_frame(f"s{seed}", {0: 1, 10: y}, seed=seed, lr=1) for seed, y in enumerate([1, 2, 4])
+    )
+    row = jm.compare(runs, "return", by="lr", interval=interval).iloc[0]
+    (panel,) = plot_runs(runs, by="lr", interval=interval).axes
+    x, y = panel.collections[0].get_paths()[0].vertices.T
+    assert [y[x == 10].min(), y[x == 10].max()] == pytest.approx([row.low, row.high], abs=0.2)
+    assert panel.get_ylim() == pytest.approx((1, 4), abs=0.2)
+
+
+def test_a_key_that_ends_is_told_from_a_run_that_does():
+    points = dict.fromkeys(range(100), 1)
+    ends = dict.fromkeys(range(30), 1)
+    curves = [points, ends, dict.fromkeys(points) | ends]
+    runs = pd.concat(run_frame(f"seed_{n}", each, seed=n) for n, each in enumerate(curves))
+    note = notes(plot_runs(runs).axes[0])
+    assert "stopped early ('seed_1')" in note and "went on without this key ('seed_2')" in note
+
+
 def test_other_x_axes(tmp_path):
     records = [Record(step, {"return": step}, time=1e9 + 2 * step) for step in (1, 2, 3, 4)]
     records += [Record(s, {"frames": 100 * s}, time=1e9 + 2 * s) for s in (1, 3)]
@@ -193,7 +241,7 @@ def test_other_x_axes(tmp_path):
 def test_log_axes_say_what_they_hide(tmp_path):
     (panel,) = plot_runs({"a": log(tmp_path, {1: 1, 10: -1, 100: 5})}, log="xy").axes
     assert (panel.get_xscale(), panel.get_yscale()) == ("log", "log")
-    assert notes(panel) == "a: 1 value of 0 or less off the log axis in 'a'"
+    assert notes(panel) == "1 value of 0 or less off the log axis in 'a'"
 
 
 @pytest.mark.parametrize(("low", "high"), [(2.3, 4.5), (0.9, 8), (0.03, 3), (1e-6, 1)])
@@ -209,6 +257,9 @@ def test_a_log_axis_has_labels_to_read_values_by(tmp_path, low, high):
         ({"smooth": 10}, "below 1"),
         ({"log": True}, "'x', 'y' or 'xy'"),
         ({"x": "t"}, "x axis"),
+        ({"steps": 100}, "first and the last step"),
+        ({"steps": (5, None)}, "last is at 1"),
+        ({"interval": "t"}, "'calibrated' or 'percentile'"),
         ({"out": "-"}, "not a file"),
         ({"out": "memory://a.png"}, "is a URL"),
     ],

@@ -8,7 +8,7 @@ from jaxmetrics.analysis.plot.layout import lay_out
 from jaxmetrics.analysis.plot.view import View
 from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Jsonl
-from tests.analysis.sweeps import log, titles
+from tests.analysis.sweeps import titles
 from tests.writers.samples import every_kind, write_all
 
 NOISE = np.random.default_rng(0).normal(size=8)
@@ -16,12 +16,12 @@ RISING = np.arange(8)
 
 
 def layout(runs):
-    return lay_out(load_runs(runs), View("step", 0, ""), keys=None, by=None, task=None)
+    return lay_out(load_runs(runs), View())
 
 
 def drawn(columns):
     plot = layout(pd.DataFrame({"run": "a", "step": RISING, **columns}))
-    return [panel.key for panel in plot.panels], plot.left_out
+    return [panel.quantity.name for panel in plot.panels], plot.left_out
 
 
 def test_the_sweep_example_leads_with_returns_and_losses():
@@ -40,10 +40,9 @@ def test_the_sweep_example_leads_with_returns_and_losses():
     )
 
 
-def test_other_tools_names_and_many_layers():
-    layers = [f"activations/{layer}/loss" for layer in range(12)]
+def test_other_tools_names():
     ordered = ["AverageEpRet", "rollout/ep_rew_mean", "train/loss/mean", "lr", "train/loss/std"]
-    assert drawn(dict.fromkeys(sorted(ordered + layers), NOISE)) == (ordered + layers, "")
+    assert drawn(dict.fromkeys(sorted(ordered), NOISE)) == (ordered, "")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_dull_keys_are_drawn_if_they_are_all_or_are_asked_for():
 def test_choice_of_keys(tmp_path):
     copy = Record(1, {"vs_episode/count/loss": 1}, origin_step=10)
     write_all(Jsonl(tmp_path), [every_kind(), copy, Record(20, {"vs_random/loss": 1})])
-    by_default = ["loss", "vs_random/loss", "größe", "peak", "per_agent/0", "per_agent/2", "solved"]
+    by_default = ["loss", "per_agent", "vs_random/loss", "größe", "peak", "solved"]
     assert titles(plot_runs(tmp_path)) == by_default
     chosen = plot_runs(tmp_path, keys=["vs_episode", ("per_agent", 2), "episode"])
     assert titles(chosen) == ["vs_episode/count/loss", "per_agent/2", "episode/count"]
@@ -89,8 +88,26 @@ def test_choice_of_keys(tmp_path):
         plot_runs(tmp_path, keys="los")
 
 
-def test_too_many_curves_warn(tmp_path):
-    with pytest.warns(UserWarning, match="first 24 of 25"):
-        plot = layout(log(tmp_path, {1: np.arange(25)}))
-    assert [panel.key for panel in plot.panels] == [f"return/{index}" for index in range(24)]
-    assert plot.left_out == "Not drawn: return/24 (past the first 24)."
+def test_keys_sort_by_their_numbers_and_the_last_are_listed():
+    keys = [f"size={2**power}" for power in range(25)]
+    left_out = f"Not drawn: {keys[-1]} (past the first 24)."
+    assert drawn(dict.fromkeys(sorted(keys), NOISE)) == (keys[:24], left_out)
+
+
+@pytest.mark.parametrize("block", ["model/h{module}/{part}/{n}", "model/h/{n}{module}/{part}"])
+def test_an_instrumented_run_leads_with_its_loss_and_its_blocks(block):
+    parts = [f"{x}/{y}" for x in ("output", "output_grad") for y in ("rms", "mean", "zeros")]
+    modules = ["", *(f"/{name}" for name in "abcdefghijklmno")]
+    keys = [block.format(module=m, part=p, n=n) for m in modules for p in parts for n in range(3)]
+    keys += [f"model/embed/{part}" for part in parts] + ["loss", "validation/loss", "lr"]
+    names, _ = drawn(dict.fromkeys(keys, NOISE))
+    layers = "model/h" if block.endswith("{n}") else "model/h/*"
+    first = ["loss", f"{layers}/output/rms", f"{layers}/output_grad/rms", "validation/loss"]
+    assert names[:4] == first
+    assert {"lr", "model/embed/output/rms"} < set(names)
+    assert not [name for name in names if name.endswith("mean")]
+
+
+def test_a_few_agents_returns_stay_curves():
+    returns = [f"agent_{number}/return" for number in range(3)]
+    assert drawn(dict.fromkeys(returns, NOISE)) == (returns, "")
