@@ -93,7 +93,9 @@ def test_device_seed_and_time_axes(reporter, written, metrics):
     history = jax.vmap(run)(losses)
     axes = ("seed", "time", "device")
     reporter.report(history, "steps", axes=axes)
-    reporter.report(history, 2 * np.arange(1, 4), axes=axes)
+    with pytest.warns(UserWarning, match="step 2 again"):
+        reporter.report(history, 2 * np.arange(1, 4), axes=axes)
+        reporter.flush()
     expected = [(s, 2 * t + 2, float(losses[s, t].mean())) for s in range(2) for t in range(3)]
     assert points(written(), "loss") == 2 * expected
     with pytest.raises(ValueError, match="one for each record"):
