@@ -12,11 +12,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import h100_catalogue
 import jax
 import numpy as np
 import timing
-from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from h100 import compiled, h100s, placed
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
@@ -30,6 +31,7 @@ METRICS = {
     "Max": (jm.Max(), "bfloat16"),
     "Counter": (jm.Counter(), "int16"),
     "Summary": (jm.Summary(), "bfloat16"),
+    "Magnitude": (jm.Magnitude(), "bfloat16"),
     "Ema": (jm.Ema(), "bfloat16"),
     "Histogram, 33 edges": (jm.Histogram(np.linspace(-4, 4, 33)), "bfloat16"),
     "Histogram, 257 edges": (jm.Histogram(np.linspace(-4, 4, 257)), "bfloat16"),
@@ -37,37 +39,6 @@ METRICS = {
     "Categories": (jm.Categories(tuple("abcdefgh")), "int16"),
     "Heatmap, 64 x 64": (jm.Heatmap((64, 64)), "int16"),
 }
-H100_FACTS = {
-    "threads_per_block_limit": 1024,
-    "threads_per_warp": 32,
-    "threads_per_core_limit": 2048,
-    "shared_memory_per_block": 48 << 10,
-    "shared_memory_per_block_optin": 227 << 10,
-    "shared_memory_per_core": 228 << 10,
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-    "memory_bandwidth": 3_352_320_000_000,
-    "l2_cache_size": 50 << 20,
-    "device_memory_size": 84_942_979_072,
-    "registers_per_core_limit": 2**16,
-    "registers_per_block_limit": 2**16,
-    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
-}
-
-
-def h100s() -> Sequence[jax.Device]:
-    facts = " ".join(f"{name}: {value}" for name, value in H100_FACTS.items())
-    target = f'platform_name: "CUDA" dnn_version_info {{major: 9}} gpu_device_info {{{facts}}}'
-    layout = f"1x1x{DEVICES}"
-    return topologies.get_topology_desc("", "cuda", target_config=target, topology=layout).devices
-
-
-def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 def value_for(name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
@@ -97,8 +68,7 @@ def sharded(name: str, devices: Sequence[jax.Device]) -> list[str]:
 
 def launches(device: jax.Device, function: Callable[..., Any], *arguments: Any) -> str:
     """Kernels, with each loop's counted as often as it turns."""
-    arguments = placed(arguments, SingleDeviceSharding(device))
-    text = jax.jit(function, donate_argnums=0).lower(*arguments).compile().as_text()
+    text = compiled(device, function, *arguments).as_text()
     bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
 
     def count(body: str) -> int:
@@ -133,8 +103,7 @@ def scatters(device: jax.Device) -> list[list[str]]:
         values = {"x": jax.ShapeDtypeStruct(shape + (2,) * isinstance(metric, jm.Heatmap), dtype)}
         if codes is not None:
             values["g"] = jax.ShapeDtypeStruct(codes, "int8")
-        arguments = placed((jm.Metrics({"x": metric}), values), SingleDeviceSharding(device))
-        program = jax.jit(jm.Metrics.update, donate_argnums=0).lower(*arguments).compile()
+        program = compiled(device, jm.Metrics.update, jm.Metrics({"x": metric}), values)
         tables = re.findall(r"= \w+\[([\d,]+)\]\S* scatter\(", program.as_text())
         cells = [math.prod(map(int, each.split(","))) for each in tables]
         temporary = program.memory_analysis().temp_size_in_bytes / 2**20
@@ -152,7 +121,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
     targets = {"CPU": jax.devices()}
     if importlib.util.find_spec("jax_cuda12_plugin"):
-        targets["H100"] = h100s()
+        targets["H100"] = h100s(DEVICES)
     header = [f"{at}: {what}" for at in targets for what in ("temporaries", "exchanged")]
     rows = [[n, *(x for at in targets.values() for x in sharded(n, at))] for n in METRICS]
     timing.show("Sharded values: compiled, not run", ["Metric", *header], rows)
@@ -165,3 +134,4 @@ def main() -> None:
     header = ["Metric", "Scatters", "Fewest cells", "Temporaries"]
     timing.show("Scatters of 10^8 values: compiled for an H100, not run", header, scatters(device))
     print(f"Episodes.rollout, 128 steps of 1,024 environments: {rollout(device)}")
+    h100_catalogue.check(device)
