@@ -1,0 +1,122 @@
+"""Feeds a run's reports to the rules, and keeps one finding for each cause."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxmetrics.core.keys import is_under
+from jaxmetrics.results.diagnosis.keys import watched
+from jaxmetrics.results.diagnosis.rules import Finding, LayerRule, Sign, TotalRule
+from jaxmetrics.results.layers import layered
+
+_Points = tuple[np.ndarray, np.ndarray]  # steps, and a value or a row of values at each
+_Read = Callable[[Sequence[str]], _Points]  # gives a column for each key, with NaN for no data
+
+
+class Diagnosis:
+    """Judges the reports of one run as they come. Each call gives the findings that are new."""
+
+    def __init__(self) -> None:
+        self._keys: frozenset[str] = frozenset()
+        self._watched = watched(self._keys)
+        self._layer_rules: dict[str, LayerRule] = {}
+        self._total_rules: dict[str, TotalRule] = {}
+        self._target_moves_from = math.inf
+        self._named_layers: set[int] = set()
+        self._known_until = {"spike": -math.inf, "diverges": -math.inf}
+
+    def add_report(self, step: int, numbers: Mapping[str, float]) -> list[Finding]:
+        """Takes one record's single numbers, with an array's elements under keys such as `h/3`."""
+
+        def read(keys: Sequence[str]) -> _Points:
+            return np.array([step]), np.array([[numbers.get(key, np.nan) for key in keys]], float)
+
+        return self._add(numbers.keys(), read)
+
+    def add_curves(self, curves: Mapping[str, _Points]) -> list[Finding]:
+        """Takes the next points of each key, sorted by step."""
+        return self._add(curves.keys(), lambda keys: _side_by_side(curves, keys))
+
+    def _add(self, keys: Collection[str], read: _Read) -> list[Finding]:
+        if not self._keys.issuperset(keys):
+            self._keys = self._keys.union(keys)
+            self._choose_rules()
+        if self._watched.moving_target and self._target_moves_from == math.inf:
+            steps, _ = _with_data(*read(self._watched.moving_target))
+            self._target_moves_from = steps[0] if steps.size else math.inf
+        with np.errstate(all="ignore"):
+            signs = sorted(self._signs(read), key=lambda sign: (sign.finding.step, sign.rank))
+        return [sign.finding for sign in signs if self._is_news(sign)]
+
+    def _choose_rules(self) -> None:
+        self._watched = watched(self._keys)
+        before, self._layer_rules = self._layer_rules, {}
+        for sizes in self._watched.sizes:
+            rule = before.get(sizes.quantity.name)
+            is_same = rule is not None and rule.sizes.parts == sizes.parts
+            self._layer_rules[sizes.quantity.name] = rule if rule and is_same else LayerRule(sizes)
+        self._total_rules = {
+            key: self._total_rules.get(key) or TotalRule(key, key in self._watched.losses)
+            for key in self._watched.losses + self._watched.norms
+        }
+
+    def _signs(self, read: _Read) -> Iterator[Sign]:
+        for rule in self._layer_rules.values():
+            steps, values = read(sum(rule.sizes.parts, ()))
+            sizes = rule.sizes.combine(*np.hsplit(values, len(rule.sizes.parts)))
+            steps, sizes = _with_data(steps, np.where(np.isinf(sizes), np.nan, sizes))
+            if steps.size:
+                yield from rule.judge(steps, sizes)
+        for key, total_rule in self._total_rules.items():
+            steps, values = read([key])
+            is_judged = steps < self._target_moves_from
+            if is_judged.any():
+                yield from total_rule.judge(steps[is_judged], values[is_judged, 0])
+
+    def _is_news(self, sign: Sign) -> bool:
+        finding = sign.finding
+        if finding.layer is None:
+            is_known = finding.step <= self._known_until[finding.kind]
+            for kind in {"spike", finding.kind}:  # a spike does not tell of what stays up
+                self._known_until[kind] = max(self._known_until[kind], sign.lasts_until)
+            return not is_known
+        # Layers that move together may have it from the one next to them.
+        reach = len(sign.layers) > 1
+        first, last = sign.layers[0] - reach, sign.layers[-1] + reach
+        if any(first <= layer <= last for layer in self._named_layers):
+            return False
+        self._named_layers.add(finding.layer)
+        return True
+
+
+def nonfinite_finding(step: int, key: str, place: str | None, keys: Collection[str]) -> Finding:
+    """A run's first non-finite value, with the `place` that `locate` gave, if any."""
+    text = f"{place or key} was non-finite {'by' if place else 'at'} step {step:,}"
+    located = re.fullmatch(
+        r"(.*) in call \d+(?: at loop index .*?(\d+)\])?", place or "", re.DOTALL
+    )
+    if located:
+        key, iteration = located.groups()
+        for quantity in layered(keys):
+            for layer, own in zip(quantity.layers, quantity.keys, strict=True):
+                is_scanned = own == f"{quantity.name}/{layer}" and is_under(quantity.name, key)
+                if str(layer) == iteration if is_scanned else is_under(own, key):
+                    return Finding(step, key, layer, "nonfinite", text)
+    return Finding(step, key, None, "nonfinite", text)
+
+
+def _side_by_side(curves: Mapping[str, _Points], keys: Sequence[str]) -> _Points:
+    found = {column: curves[key] for column, key in enumerate(keys) if key in curves}
+    distinct = {id(steps): steps for steps, _ in found.values()}  # most curves share their steps
+    steps = np.unique(np.concatenate([np.empty(0, np.int64), *distinct.values()]))
+    table = np.full((len(keys), len(steps)), np.nan)
+    for column, (own, values) in found.items():
+        table[column, slice(None) if len(own) == len(steps) else steps.searchsorted(own)] = values
+    return steps, table.T
+
+
+def _with_data(steps: np.ndarray, rows: np.ndarray) -> _Points:
+    has_data = ~np.isnan(rows).all(axis=1)
+    return steps[has_data], rows[has_data]
