@@ -1,6 +1,7 @@
 """Finds the logs under a folder, and reads each with the reader of its format."""
 
 import collections
+import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -46,14 +47,17 @@ class Source(NamedTuple):
     may_be_no_log: bool = False
     is_alone: bool = False
 
-    def our_lines(self) -> list[bytes]:
-        """The lines of its log, or none unless the `Jsonl` writer wrote that."""
+    def our_lines(self) -> Iterator[bytes] | None:
+        """The lines of its log, if the `Jsonl` writer wrote that."""
         if self._is_events or not isinstance(self.reader("step"), JsonlReader):
-            return []
+            return None
         text = self.despite_changes(lambda source: parts.joined(source.logs()[self.files[0]]))
-        lines = text.splitlines(keepends=True)
-        first = next((line for line in lines if not jsonl.is_blank(line)), b"")
-        return lines if jsonl.is_ours(first) else []
+
+        def lines() -> Iterator[bytes]:
+            return (each for line in io.BytesIO(text) for each in line.splitlines(keepends=True))
+
+        first = next((line for line in lines() if not jsonl.is_blank(line)), b"")
+        return lines() if jsonl.is_ours(first) else None
 
     def read(self, step: str | Sequence[str]) -> Log:
         """Its numbers. Another tool's text log has its steps under the first name that it has."""

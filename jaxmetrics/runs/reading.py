@@ -49,7 +49,7 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
     """
     source = _only_source(storage.locate(folder))
     lines = source.our_lines()
-    if not lines:
+    if lines is None:
         log = source.read("step")
         return {key: (x.copy(), y) for key, (x, y) in (log.curves | log.copies).items()}
     steps, values = collections.defaultdict(list), collections.defaultdict(list)
@@ -73,7 +73,7 @@ def results_in(
     markers = [f'":"{kind}"'.encode() for kind in kinds]
     kinds_of_keys = re.compile(b'"[^"]*(?:%s)' % b"|".join(markers))
     alike = collections.defaultdict(list)
-    for number, line in enumerate(source.our_lines(), 1):
+    for number, line in enumerate(source.our_lines() or (), 1):
         start = line.rfind(b'"kinds":{')  # it follows the numbers, which are slow to search
         if start >= 0 and any(marker in line[start:] for marker in markers):
             alike[tuple(kinds_of_keys.findall(line, start))].append((number, line))

@@ -8,7 +8,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from jaxmetrics.analysis.cli.commands import COMMANDS
 from jaxmetrics.analysis.cli.options import parser
@@ -27,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             said.add(message)
             print(f"jaxmetrics: {printable(message)}", file=sys.stderr)
 
-    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    def show_warning(message: Warning | str, *_: object, **__: object) -> None:
         say(f"warning: {without_secrets(str(message))}")
 
     with warnings.catch_warnings():

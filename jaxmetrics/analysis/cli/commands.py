@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmetrics.analysis.compare.comparison import compare
+from jaxmetrics.analysis.compare.scores import Normalize
 from jaxmetrics.analysis.compare.tables import FORMATS
 from jaxmetrics.analysis.load.loading import load_runs
 from jaxmetrics.analysis.load.run import LoadedRun
@@ -49,12 +50,10 @@ def _compare(**options: Any) -> None:
     pictures = {kind: options[kind] for kind in ("intervals", "profile", "curves") if options[kind]}
     for out in pictures.values():
         output_file(out)
-    scoring = {name: options[name] for name in ("key", "task", "last", "until", "score")}
+    shared = ("key", "task", "last", "until", "score", "lower_is_better", "interval")
+    scoring = {name: options[name] for name in shared}
     scoring |= {"by": options["by"] or ["run"], "normalize": _read_scores(options["normalize"])}
-    columns = {
-        name: options[name]
-        for name in ("baseline", "threshold", "all_intervals", "lower_is_better", "interval")
-    }
+    columns = {name: options[name] for name in ("baseline", "threshold", "all_intervals")}
     if columns["baseline"] and len(columns["baseline"]) == 1:
         (columns["baseline"],) = columns["baseline"]
     runs = _load(options)
@@ -93,7 +92,7 @@ def _where(conditions: list[tuple[str, str]]) -> Where:
     return where
 
 
-def _read_scores(given: str | None) -> Any:
+def _read_scores(given: str | None) -> Normalize:
     """The value of `--normalize`, which is a pair such as `0,-1` or the name of a file."""
     if given is None:
         return None

@@ -103,12 +103,37 @@ def _panels(parser: argparse.ArgumentParser) -> None:
         action="append",
         dest="keys",
         metavar="K",
-        help="a key to draw, with all that is nested under it; may be repeated (default: all but "
-        "counters and constant keys, with returns and losses first)",
+        help="a key or a pattern to draw, with all that is nested under it; may be repeated "
+        "(default: the return, the loss, what went wrong, the layers, and then the rest)",
     )
     add("--x", default="step", metavar="K", help="step (the default), time or another key")
     add("--smooth", type=float, default=0, metavar="W", help="the weight of the past, such as 0.9")
     add("--log", choices=["x", "y", "xy"], default="", help="the logarithmic axes")
+    add(
+        "--steps",
+        type=_range,
+        default=(None, None),
+        metavar="FROM:TO",
+        help="the steps to draw, such as 100:5000, or 100: for all from there on",
+    )
+    _interval(parser)
+
+
+def _range(text: str) -> tuple[float | None, float | None]:
+    try:
+        first, last = (float(end) if end else None for end in text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected FROM:TO, such as 100:, not {text!r}") from None
+    return first, last
+
+
+def _interval(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--interval",
+        choices=INTERVALS,
+        default="calibrated",
+        help="percentile is rliable's, and too narrow with few seeds (default: %(default)s)",
+    )
 
 
 def _picture(parser: argparse.ArgumentParser) -> None:
@@ -164,12 +189,7 @@ def _scores(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="adds optimality_gap, and intervals for it, mean, median and p_better",
     )
-    add(
-        "--interval",
-        choices=INTERVALS,
-        default="calibrated",
-        help="percentile is rliable's, and too narrow with few seeds (default: %(default)s)",
-    )
+    _interval(parser)
     add("--format", choices=FORMATS, default="terminal", help="default: %(default)s")
     add("--intervals", metavar="FILE", help="also draw the intervals to this picture")
     add("--profile", metavar="FILE", help="also draw the performance profiles to this picture")

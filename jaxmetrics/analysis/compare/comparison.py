@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxmetrics._extras import require
 from jaxmetrics.analysis.compare import aggregates
@@ -27,7 +27,7 @@ def compare(
     last: float = 0.1,
     until: int | None = None,
     normalize: Normalize = None,
-    baseline: Any = None,
+    baseline: object = None,
     threshold: float | None = None,
     score: Literal["last", "best"] = "last",
     all_intervals: bool = False,
@@ -138,9 +138,8 @@ def compare(
     return pandas.DataFrame(rows, index).rename_axis(columns=direction)
 
 
-def _find_row(baseline: Any, rows: list[groups.Group], by: Sequence[str]) -> groups.Group:
-    is_several = isinstance(baseline, tuple | list) and len(by) > 1
-    wanted = list(baseline) if is_several else [baseline]
+def _find_row(baseline: object, rows: list[groups.Group], by: Sequence[str]) -> groups.Group:
+    wanted = list(baseline) if isinstance(baseline, tuple | list) and len(by) > 1 else [baseline]
     found = rows if len(wanted) <= len(by) else []
     for level, value in enumerate(wanted + [None] * (len(by) - len(wanted))):
         values = matching(value, [row[level] for row in found])

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 from jaxmetrics.analysis.compare.scores import Scored, Scores, Scoring
 from jaxmetrics.analysis.load import groups
@@ -85,7 +84,7 @@ def _is_out_of_window(scores: Scores) -> bool:
 
 
 def _warn_of_gaps(
-    group: str, scores: Scores, key: str, tasks: Sequence[Any], window: tuple[float, int]
+    group: str, scores: Scores, key: str, tasks: Sequence[Hashable], window: tuple[float, int]
 ) -> None:
     counts = dict(zip(tasks, map(len, scores.tasks), strict=True))
     fewest, most = min(counts.values()), max(counts.values())

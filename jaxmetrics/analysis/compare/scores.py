@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -98,7 +98,7 @@ class Scoring:
             return -math.inf, end
         return math.floor(end * (1 - Fraction(str(self.last)))), end
 
-    def is_lower_better(self, key: str, tasks: Iterable[Any]) -> bool:
+    def is_lower_better(self, key: str, tasks: Iterable[Hashable]) -> bool:
         """Whether lower scores are better. A falling pair has made higher better already."""
         is_turned = any(low > high for low, high in map(self._range, tasks))
         return is_lower_better(key, self.lower_is_better) and not is_turned
@@ -109,7 +109,7 @@ class Scoring:
         return direction_text(" ".join([*words, key]), scores.lower_is_better)
 
     def score_task(
-        self, runs: Sequence[LoadedRun], key: str, task: Any, lower_is_better: bool
+        self, runs: Sequence[LoadedRun], key: str, task: Hashable, lower_is_better: bool
     ) -> list[Scored]:
         """Scores all the runs of one task, of every group, since each is judged by the others."""
         (start, end), (low, high) = self.window(runs), self._range(task)
@@ -147,7 +147,7 @@ class Scoring:
             )
         return scored
 
-    def _range(self, task: Any) -> tuple[float, float]:
+    def _range(self, task: Hashable) -> tuple[float, float]:
         """The scores of a task that become 0 and 1."""
         pair: Any = (0, 1) if self.normalize is None else self.normalize
         if isinstance(pair, Mapping):

@@ -56,7 +56,7 @@ def as_markdown(table: "DataFrame") -> str:
 def as_csv(table: "DataFrame") -> str:
     """Every number in full, with a blank for NaN. No text can run as a formula."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         return "" if value != value else as_text(value) if isinstance(value, str) else value
 
     text = io.StringIO()
@@ -93,7 +93,7 @@ def _tabulated(table: "DataFrame", style: str, escape: Callable[[str], str]) -> 
     return f"{text}\n\n{escape(str(table.columns.name))}\n"
 
 
-def _rows(table: "DataFrame") -> list[tuple[tuple[Any, ...], list[Any]]]:
+def _rows(table: "DataFrame") -> list[tuple[tuple[object, ...], list[float]]]:
     index: Any = table.index
     levels = [index]
     if index.nlevels > 1:  # its own tuples turn integers into floats if one is missing

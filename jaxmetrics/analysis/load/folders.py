@@ -5,9 +5,8 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from jaxmetrics.analysis.load.run import JOB_SEED, LoadedRun, hashable, is_seed
@@ -92,7 +91,7 @@ def with_safe_names(runs: Iterable[LoadedRun]) -> list[LoadedRun]:
     return safe
 
 
-def _roots_by_name(folders: Any) -> dict[str, Location]:
+def _roots_by_name(folders: Folder | Iterable[Folder]) -> dict[str, Location]:
     listed = [folders] if isinstance(folders, str | os.PathLike) else folders
     roots = list(dict.fromkeys(map(storage.locate, listed)))
     named = {_short_name(root): root for root in roots}
@@ -143,7 +142,7 @@ def _seed_in(name: str) -> int | None:
     return int(seeds[-1]) if seeds else None
 
 
-def _entries(stored: StoredConfig | None, name: str) -> tuple[dict[str, Any], frozenset[str]]:
+def _entries(stored: StoredConfig | None, name: str) -> tuple[dict[str, Hashable], frozenset[str]]:
     """A run's config, and which of the entries are its own."""
     config, own = (dict(stored.config), dict(stored.run_config)) if stored else ({}, {})
     run = stored.run if stored else None

@@ -3,7 +3,7 @@
 import collections
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from jaxmetrics.results.text import encodable
 from jaxmetrics.runs.logs import Curve, Log, is_step
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
+    from pandas.arrays import IntegerArray
 
 CONFIG = "config/"
 
@@ -125,7 +126,7 @@ def runs_in_frame(frame: "DataFrame") -> list[LoadedRun]:
     return with_safe_names(unseeded_apart(runs))
 
 
-def _config_column(values: list[Any]) -> Any:
+def _config_column(values: list[Hashable]) -> "Series":
     """One entry of every run. A run that lacks it has NaN, and the others' integers stay exact."""
     pandas = require_pandas()
     values = [encodable(value) if isinstance(value, str) else value for value in values]
@@ -135,7 +136,9 @@ def _config_column(values: list[Any]) -> Any:
     return pandas.Series(values, dtype=object) if is_rounded else column
 
 
-def _result_column(points: list[tuple[np.ndarray, np.ndarray]], size: int) -> Any:
+def _result_column(
+    points: list[tuple[np.ndarray, np.ndarray]], size: int
+) -> "np.ndarray | IntegerArray":
     """One key's column. It has floats with NaN for no data, unless those would round integers."""
     rows, values = points[0] if len(points) == 1 else map(np.concatenate, zip(*points, strict=True))
     if len(rows) == size:

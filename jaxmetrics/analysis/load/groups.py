@@ -4,7 +4,7 @@ import collections
 import numbers
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jaxmetrics.analysis.load.frames import CONFIG
@@ -42,7 +42,7 @@ def group_runs(
     return dict(groups)
 
 
-def by_task(runs: Sequence[LoadedRun], task: str | None) -> dict[Any, list[LoadedRun]]:
+def by_task(runs: Sequence[LoadedRun], task: str | None) -> dict[Hashable, list[LoadedRun]]:
     """The runs of each task, in order. With no `task`, they are all under None."""
     if task is not None and (lacking := [run for run in runs if value_of(run, task) is None]):
         raise ValueError(
@@ -68,7 +68,7 @@ def label(group: Group, by: Sequence[str]) -> str:
     return ", ".join(parts) or f"no {', '.join(by)}"
 
 
-def _values(runs: Sequence[LoadedRun], name: str) -> dict[Any, LoadedRun]:
+def _values(runs: Sequence[LoadedRun], name: str) -> dict[Hashable, LoadedRun]:
     """Each value that an entry takes, with a run that has it."""
     return {run.config.get(name): run for run in runs}
 
@@ -97,7 +97,7 @@ def _check_pooling(runs: Sequence[LoadedRun], group: str) -> None:
 
 
 def _check_seeds_differ(runs: Sequence[LoadedRun], group: str) -> None:
-    first_with: dict[frozenset[tuple[str, Any]], LoadedRun] = {}
+    first_with: dict[frozenset[tuple[str, Hashable]], LoadedRun] = {}
     for run in runs:
         if run.seeds and first_with.setdefault(run.seeds, run) is not run:
             twins = [first_with[run.seeds], run]
@@ -120,7 +120,7 @@ def _check_names_agree(runs: Sequence[LoadedRun], group: str) -> None:
     """
     if all(run.seeds for run in runs):
         return
-    first_with: dict[frozenset[tuple[str, Any]], LoadedRun] = {}
+    first_with: dict[frozenset[tuple[str, Hashable]], LoadedRun] = {}
     for run in sorted(runs, key=lambda run: not run.seeds):
         settings = frozenset(item for item in run.config.items() if not is_seed(item[0]))
         other = first_with.setdefault(settings, run)

@@ -25,29 +25,28 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
         raise ValueError(f"repeats is 'mean' or 'last', but got {repeats!r}.")
     settled, restarted = [], []
     for run in runs:
-        curves = dict(run.log.curves)
-        times = _joined(run.log.times, "last")
-        has_restarted = False
-        for key, curve in run.log.curves.items():
-            if is_seed(key) and _holds_several_seeds(curve):
-                message = (
-                    f"{run.name!r} has several values of {key!r} at each step. Give each seed its "
-                    "own file, or pass a frame with the columns run, step and config/seed."
-                )
-                run = dataclasses.replace(run, error=ValueError(message))
-            if is_under(key, NONFINITE):
-                curves[key] = _joined(curve, "sum")
-                continue
-            if repeats == "mean" and _starts_again(curve[0]):
-                curve, has_restarted = _last_attempts(curve), True
-            curves[key] = _joined(curve, repeats)
-        if has_restarted:
-            is_kept = np.isin(times[0], np.concatenate([steps for steps, _ in curves.values()]))
+        log = run.log
+        if any(is_seed(key) and _holds_several_seeds(log.curves[key]) for key in log.curves):
+            message = (
+                f"{run.name!r} has several seeds at each step. Give each seed its own file, or "
+                "pass a frame with the columns run, step and config/seed."
+            )
+            settled.append(dataclasses.replace(run, log=empty_log(), error=ValueError(message)))
+            continue
+        times = _joined(log.times, "last")
+        counts = {key: curve for key, curve in log.curves.items() if is_under(key, NONFINITE)}
+        curves = {key: curve for key, curve in log.curves.items() if key not in counts}
+        if repeats == "mean" and any(_starts_again(steps) for steps, _ in curves.values()):
+            restarted.append(run)
+            curves = {key: _last_attempts(curve) for key, curve in curves.items()}
+            kept = [steps for steps, _ in (curves | counts).values()]
+            is_kept = np.isin(times[0], np.concatenate(kept))
             times = times[0][is_kept], times[1][is_kept]
-            restarted += [] if run.error else [run]
-        copies = {key: _joined(curve, repeats) for key, curve in run.log.copies.items()}
-        log = dataclasses.replace(run.log, times=times, curves=curves, copies=copies)
-        settled.append(dataclasses.replace(run, log=empty_log() if run.error else log))
+        curves = {key: _joined(curve, repeats) for key, curve in curves.items()}
+        curves |= {key: _joined(curve, "sum") for key, curve in counts.items()}
+        copies = {key: _joined(curve, repeats) for key, curve in log.copies.items()}
+        log = dataclasses.replace(log, times=times, curves=curves, copies=copies)
+        settled.append(dataclasses.replace(run, log=log))
     if restarted:
         warnings.warn(
             f"The log of {named(restarted)} goes back and repeats steps, as after a restart. The "

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import re
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
@@ -34,7 +32,7 @@ class LoadedRun:
 
     name: str
     experiment: str
-    config: dict[str, Any]
+    config: dict[str, Hashable]
     own_entries: frozenset[str]
     log: Log = dataclasses.field(default_factory=empty_log)
     source: Source | None = None
@@ -42,7 +40,7 @@ class LoadedRun:
     read_at: float = dataclasses.field(default_factory=time.time)
 
     @functools.cached_property
-    def seeds(self) -> frozenset[tuple[str, Any]]:
+    def seeds(self) -> frozenset[tuple[str, Hashable]]:
         """The entries of its config that are seeds."""
         return frozenset((name.lower(), x) for name, x in self.config.items() if is_seed(name))
 
@@ -76,12 +74,7 @@ def named(runs: Iterable[LoadedRun]) -> str:
     return first_few(repr(run.name) for run in runs)
 
 
-def in_number_order(name: str) -> str:
-    """A sort key for names, by which `seed_2` comes before `seed_10`."""
-    return re.sub(r"(?<![.\d])\d+", lambda whole_part: whole_part[0].zfill(12), name)
-
-
-def hashable(value: Any) -> Any:
+def hashable(value: object) -> Hashable:
     """A config value that runs can be grouped by."""
     if isinstance(value, list | tuple | np.ndarray):
         return tuple(map(hashable, value))

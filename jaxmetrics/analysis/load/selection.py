@@ -1,8 +1,7 @@
 """Finds the config entries, values and runs that the user means by what they typed."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from jaxmetrics.analysis.load.frames import CONFIG
 from jaxmetrics.analysis.load.run import LoadedRun, first_few, hashable
@@ -44,7 +43,7 @@ def keys_under(wanted: Key | Iterable[Key], known: set[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def value_of(run: LoadedRun, name: str) -> Any:
+def value_of(run: LoadedRun, name: str) -> Hashable:
     """A run's value for a config entry or for `RUN`, or None."""
     return run.config.get(name, run.experiment if name == RUN else None)
 
@@ -75,7 +74,7 @@ def runs_where(runs: list[LoadedRun], where: Where) -> list[LoadedRun]:
     return kept
 
 
-def _no_such_value(entry: str, text: str, present: Sequence[Any]) -> str:
+def _no_such_value(entry: str, text: str, present: Sequence[Hashable]) -> str:
     numbers = sorted(value for value in present if isinstance(value, int | float))
     others = sorted(str(value) for value in present if not isinstance(value, int | float | None))
     values = first_few([*map(str, numbers), *others], 8)
@@ -85,7 +84,7 @@ def _no_such_value(entry: str, text: str, present: Sequence[Any]) -> str:
     return message
 
 
-def matching(wanted: Any, values: Iterable[Any]) -> list[Any]:
+def matching(wanted: object, values: Iterable[Hashable]) -> list[Hashable]:
     """The values that equal `wanted`. If none does, those that are the same in another spelling.
 
     The command line and JSON's keys give only text, so `"1e-3"` must find 0.001.
@@ -96,7 +95,7 @@ def matching(wanted: Any, values: Iterable[Any]) -> list[Any]:
     ]
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> Hashable:
     """The number, bool or list that a text spells, or else the value as it is."""
     if isinstance(value, str):
         for parse in (json.loads, float):  # JSON refuses `.5`

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Status(NamedTuple):
     steps_per_second: float
     silent_seconds: float
     problem: str
-    values: dict[str, Any]
+    values: dict[str, float]
 
 
 class Progress:
@@ -50,7 +50,7 @@ class Progress:
     def __init__(self) -> None:
         self._step: int | None = None
         self._newest: Curves = {}  # each key's last point, or a count's last that is not 0
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, float] = {}
         self._nonfinite: NonFinite | None = None
         self._place: tuple[int, str] | None = None
         self._recent: Curve = NO_POINTS  # the step and the time of the last few moments
@@ -130,7 +130,7 @@ def summary(rows: Sequence[Status]) -> str:
     return text
 
 
-def _newest_value(newest: Curves, key: str) -> Any:
+def _newest_value(newest: Curves, key: str) -> float:
     """NaN if the key has had nothing but non-finite values since its last point."""
     (step,), (value,) = newest[key]
     return math.nan if (skipped_values(newest, key)[0] > step).any() else value.item()

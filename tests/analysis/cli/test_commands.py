@@ -37,7 +37,7 @@ def test_table_in_the_terminal(sweep, capsys):
         "0.01 4 2.050 [2.000, 2.100] 2.050 2.050 1.550 0 0 1.00 1,000",
     ]
     assert Image.open("i.png").size != Image.open("p.png").size
-    assert "<!-- normalized return -->" in Path("c.svg").read_text("utf-8")
+    assert "<!-- normalized return: higher is -->" in Path("c.svg").read_text("utf-8")
 
 
 def test_best_scores_with_all_intervals(sweep, capsys):
@@ -218,3 +218,13 @@ def test_command_reports_errors_in_one_line(tmp_path, monkeypatch, capsys, argum
     assert main(["plot", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"jaxmetrics: error: {message}")
+
+
+@pytest.mark.parametrize(("steps", "last"), [("2:3", 3), (":2e0", 2), ("2:", 4)])
+def test_a_range_of_steps(tmp_path, monkeypatch, steps, last):
+    figures = []
+    monkeypatch.setattr("jaxmetrics.analysis.plot.figures.save", lambda x, _: figures.append(x))
+    folder = log(tmp_path, {step: step for step in range(1, 5)})
+    assert main(["plot", str(folder), "--steps", steps, "--interval", "percentile"]) == 0
+    first = 1 if steps.startswith(":") else 2
+    assert figures[0].axes[0].lines[0].get_xdata().tolist() == list(range(first, last + 1))

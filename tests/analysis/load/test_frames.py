@@ -276,7 +276,7 @@ def test_a_table_of_several_seeds_is_not_taken_for_one_run(tmp_path, rows):
     (tmp_path / "one.csv").write_text("step,seed,return\n1,0,5\n1,0,7\n")
     assert jm.read_runs(tmp_path)["return"].tolist() == [6]
     (tmp_path / "one.csv").write_text("\n".join(["step,Seed,return", *rows.split()]))
-    with pytest.raises(ValueError, match="several values of 'Seed' at each step"):
+    with pytest.raises(ValueError, match="several seeds at each step"):
         jm.read_runs(tmp_path)
 
 

@@ -46,6 +46,14 @@ def test_a_later_attempt_replaces_the_earlier_from_its_first_step_on(tmp_path):
     assert jm.read_runs(tmp_path, repeats="last")["return"].tolist() == [1, 2, 10, 2, 1]
 
 
+def test_a_restart_also_holds_for_a_key_that_repeats_no_step(tmp_path):
+    rows = "step,loss,return 2,1, 3,,1 4,1, 7,,1 2,3, 4,,3"
+    (tmp_path / "log.csv").write_text("\n".join(rows.split()))
+    with pytest.warns(UserWarning, match="goes back"):
+        frame = jm.read_runs(tmp_path).set_index("step")
+    assert frame["return"].dropna().to_dict() == {3: 1, 4: 3}
+
+
 def test_evaluations_that_end_out_of_order_are_all_kept(tmp_path):
     log(tmp_path, [(3, 3), (3, 5), (1, 1), (2, 2)])
     assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, 4]
