@@ -29,10 +29,8 @@ def start(seed: jax.Array, num_envs: int) -> State:
     episodes = jm.Episodes(len(agent.obs), autoreset="same_step")
     metrics = jm.Metrics(
         {
-            # Return, length and more, over the latest episodes of all devices. The window has room
-            # for one from each environment, since a time limit can end them all on the same step.
-            "episode": episodes.metrics(jm.Window(max(100, num_envs))),
-            # Means since the last report.
+            # Return, length and more, over the episodes of all devices since the last report.
+            "episode": episodes.metrics(),
             "loss": {"policy": jm.Mean(), "value": jm.Mean()},
             "entropy": jm.Mean(),
             # Gradients are averaged over the devices, so all of them see the same norm.
@@ -81,11 +79,10 @@ def start_all(devices: int, seeds: int, num_envs: int = NUM_ENVS) -> State:
 
 
 def make_writers(out: Path, updates: int) -> list[jm.Writer]:
-    """Resuming from step 0 moves an earlier run in the folder aside, so that curves never mix."""
     return [
         jm.writers.Console(total=updates * ROLLOUT_STEPS * NUM_ENVS),
-        jm.writers.Jsonl(out, resume_step=0),
-        jm.writers.TensorBoard(out, resume_step=0),
+        jm.writers.Jsonl(out),
+        jm.writers.TensorBoard(out),
     ]
 
 

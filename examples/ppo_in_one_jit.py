@@ -29,8 +29,7 @@ def train(
     episodes = jm.Episodes(num_envs, autoreset="same_step")
     metrics = jm.Metrics(
         {
-            # All environments can finish on one step, so the window needs room for them all.
-            "episode": episodes.metrics(jm.Window(max(100, num_envs))),
+            "episode": episodes.metrics(),
             "loss": {"policy": jm.Mean(), "value": jm.Mean()},
             "entropy": jm.Mean(),
             "grad_norm": jm.Mean(),
@@ -70,10 +69,9 @@ def main() -> None:
     print(f"Compiling PPO for {args.seeds} seed(s)...", flush=True)
     with jm.Reporter(make_writers(args.out, args.updates)) as reporter:
         train_all = jax.jit(jax.vmap(lambda seed: train(seed, reporter, args.updates)))
-        _, _, metrics = train_all(jnp.arange(args.seeds))
+        train_all(jnp.arange(args.seeds))
 
-    # The seed axis is never merged implicitly, and a window outlives each report's reset.
-    print("Final return of each seed:", jm.summarize(metrics)["episode"]["return"].round(1))
+    print(jm.read_status(args.out, keys=["episode/return"])["episode/return"].round(1).to_string())
     jm.plot_runs(args.out, keys=["episode/return", "loss"], out=args.out / "curves.png")
     print(f"Saved {args.out / 'curves.png'}")
 

@@ -23,9 +23,7 @@ EVALUATION_EPISODES = 32
 def train(key: jax.Array, reporter: jm.Reporter, steps: int) -> None:
     """One seed's whole training."""
     cartpole, params = gymnax.make("CartPole-v1")
-    # rejax wants a single `done` flag. The window has room for an episode of each environment.
-    window = jm.Window(max(100, NUM_ENVS))
-    env = jm.episodes.Tracked(LegacyStepAPIWrapper(cartpole), key="train", over=window)
+    env = jm.episodes.Tracked(LegacyStepAPIWrapper(cartpole), key="train")  # rejax wants one `done`
 
     def evaluate_and_report(ppo: rejax.PPO, state: Any, key: jax.Array) -> None:
         # On the unwrapped environment, so that these episodes stay out of the training curves.
@@ -39,7 +37,7 @@ def train(key: jax.Array, reporter: jm.Reporter, steps: int) -> None:
 
     # rejax makes its optimizer itself, but a watched one has the same state and can take its place.
     state = ppo.init_state(key)
-    actor = state.actor_ts.replace(tx=jm.watch(state.actor_ts.tx, key="actor", depth=3))
+    actor = state.actor_ts.replace(tx=jm.watch(state.actor_ts.tx, key="actor"))
     ppo.train(train_state=state.replace(actor_ts=actor))
 
 

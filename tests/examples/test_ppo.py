@@ -22,7 +22,7 @@ def run(*arguments):
 @pytest.mark.end_to_end
 def test_full_run_learns_and_replaces_an_earlier_one(tmp_path):
     for writer in (jm.writers.Jsonl(tmp_path), jm.writers.TensorBoard(tmp_path)):
-        write_all(writer, [jm.Record(step, {"episode/return": -1}) for step in (7, 10**9)])
+        write_all(writer, [jm.Record(step, {"episode/return": -1}) for step in (10**5, 10**9)])
     child = run("--devices", 2, "--out", tmp_path)
     assert child.returncode == 0, child.stderr
     assert "(100%)" in child.stdout

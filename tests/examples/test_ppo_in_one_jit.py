@@ -1,8 +1,8 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jaxmetrics as jm
@@ -21,6 +21,6 @@ def test_each_seed_streams_its_own_run(tmp_path):
         steps, returns = jm.read_run(tmp_path / f"seed_{seed}")["episode/return"]
         assert steps.tolist() == [update * STEPS_PER_UPDATE for update in (4, 8, 9)]
         assert returns[-1] > returns[0]
+        assert re.search(rf"seed_{seed} +{returns[-1]:.1f}\n", printed)
         last.append(returns[-1])
     assert last[0] != last[1]
-    assert f"Final return of each seed: {np.round(last, 1)}" in printed

@@ -22,5 +22,5 @@ def test_each_seed_logs_training_apart_from_evaluation(tmp_path):
         assert run["train/return"][1][-1] > run["train/return"][1][0]
         assert run["eval/return"][1].min() > 10
         layers = {key for key in run if key.startswith("actor/grad_norm/")}
-        assert {"actor/grad_norm/total", "actor/grad_norm/params/features/Dense_1"} < layers
+        assert {"actor/grad_norm/total", "actor/grad_norm/params/features"} < layers
     assert runs[0]["train/return"][1][-1] != runs[1]["train/return"][1][-1]
