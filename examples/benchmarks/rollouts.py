@@ -11,7 +11,8 @@ from gymnax.wrappers.purerl import LogWrapper
 
 import jaxmetrics as jm
 
-ENVS, STEPS, WINDOW = 1024, 128, 100
+ENVS, STEPS, WINDOW = 4096 if timing.on_accelerator() else 1024, 128, 100
+MEAN = jm.Mean()
 CARTPOLE, _ = gymnax.make("CartPole-v1")
 
 
@@ -50,31 +51,36 @@ def lengths_by_hand(ends: np.ndarray) -> list[int]:
     return lengths
 
 
-def contender(env: Any, mode: str) -> timing.Run:
+def contender(env: Any, mode: str = "", over: jm.Metric = MEAN) -> timing.Run:
     key, episodes = jax.random.key(0), jm.Episodes(ENVS, autoreset="same_step")
-    tracking = (episodes, jm.Metrics(episodes.metrics(jm.Window(WINDOW)))) if mode else (None, None)
+    tracking = (episodes, jm.Metrics(episodes.metrics(over))) if mode else (None, None)
     state = jax.vmap(env.reset)(jax.random.split(key, ENVS))[1], *tracking
-    run = jax.jit(lambda state, key: rollout(env, mode, state, key))
-    (_, _, metrics), (_, done, truncated, _, logged) = run(state, key)
+    # Only `Tracked` has taps, so `collect` leaves the other programs as they are.
+    run = jax.jit(jm.collect(lambda state, key: rollout(env, mode, state, key)))
+    empty = jm.Metrics(jax.eval_shape(run, jm.Metrics(), state, key)[1])
+    ((_, _, metrics), (_, done, truncated, _, logged)), tapped = run(empty, state, key)
     ends = np.asarray(jnp.logical_or(done, truncated))
     lengths = lengths_by_hand(ends)  # every step earns 1, so these are the returns too
-    if mode:
-        results = jm.summarize(metrics)
+    results = jm.summarize(metrics) if mode else jm.summarize(tapped).get("episode")
+    if results:
         assert (results["count"], results["steps"]) == (len(lengths), ENVS * STEPS)
-        np.testing.assert_allclose(results["return"], np.mean(lengths[-WINDOW:]), 1e-6)
+        counted = lengths if over == MEAN else lengths[-WINDOW:]
+        np.testing.assert_allclose(results["return"], np.mean(counted), 1e-6)
     elif logged:
         np.testing.assert_array_equal(logged["returned_episode_returns"][ends], lengths)
-    return lambda: run(state, key)
+    return lambda: run(empty, state, key)
 
 
 def main() -> None:
     runs = {
-        "bare rollout": contender(CARTPOLE, ""),
-        "gymnax LogWrapper": contender(LogWrapper(CARTPOLE), ""),
-        "Episodes.step and update": contender(CARTPOLE, "step"),
-        "Episodes.rollout and extend": contender(CARTPOLE, "rollout"),
+        "bare rollout": contender(CARTPOLE),
+        "gymnax LogWrapper": contender(LogWrapper(CARTPOLE)),
+        "Tracked": contender(jm.episodes.Tracked(CARTPOLE)),
     }
-    times = timing.take_turns(runs, rounds=101)
+    for over in (MEAN, jm.Window(WINDOW)):
+        runs[f"Episodes.step and update, {over}"] = contender(CARTPOLE, "step", over)
+        runs[f"Episodes.rollout and extend, {over}"] = contender(CARTPOLE, "rollout", over)
+    times = timing.take_turns(runs, rounds=61)
     bare = times["bare rollout"]
     rows = [[name, timing.duration(x), f"{timing.ratio(x, bare):.3f}"] for name, x in times.items()]
-    timing.show("Episode tracking", ["Work", "Time", "Ratio to bare"], rows)
+    timing.show(f"Episodes of {ENVS:,} CartPoles", ["Work", "Time", "Ratio to bare"], rows)

@@ -1,6 +1,7 @@
 """One update of each task metric beside metrax, and the cost of their options and of `Top`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -153,6 +154,25 @@ def cost_of_many_classes(batch: int = 4096) -> list[str]:
     return [f"{batch:,}", f"{size / 2**20:.2f} MiB", timing.duration(times["ours"])]
 
 
+def over_a_vocabulary() -> None:
+    """Accuracy of a language model's logits, beside one read of them."""
+    shape = (8, 1024, 50_304) if timing.on_accelerator() else (1, 256, 50_304)
+    logits = jax.random.normal(jax.random.key(0), shape, jnp.bfloat16)
+    labels = logits.argmax(-1)
+    runs = {"jnp.max": functools.partial(jax.jit(lambda x: x.max(-1)), logits)}
+    runs["argmax"] = functools.partial(jax.jit(argmax), logits)
+    for top_k, ties in itertools.product((1, 5), ("share", "first")):
+        metrics = jm.Metrics({"score": jm.Accuracy("x", "y", top_k=top_k, ties=ties)})
+        runs[f"top {top_k}, ties={ties!r}"] = timing.looping(jax.jit(ours), metrics, logits, labels)
+    assert jm.summarize(runs["top 1, ties='first'"]())["score"] == 1
+    times = timing.take_turns(runs)
+    rows = [
+        [name, timing.duration(each), f"{timing.ratio(each, times['jnp.max']):.2f}"]
+        for name, each in times.items()
+    ]
+    timing.show(f"Accuracy of bfloat16{list(shape)}", ["Work", "Time", "Reads"], rows)
+
+
 def options() -> None:
     rows = [[f"{size:,}", *cost_of_ignore(batches((n, size)))] for size, n in UPDATES.items()]
     timing.show("An update with ignore=, over one without", ["Batch", *IGNORING], rows)
@@ -163,6 +183,9 @@ def options() -> None:
 
 
 def main() -> None:
+    over_a_vocabulary()
+    if timing.on_accelerator():
+        return
     rows = []
     for size, updates in UPDATES.items():
         data = batches((updates, size))

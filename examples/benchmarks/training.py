@@ -1,9 +1,10 @@
-"""`examples/ppo.py` with all its metrics and writers, against the same training with none."""
+"""The PPO examples with all their metrics and writers, against the same training with none."""
 
 import contextlib
 import functools
 import io
 import tempfile
+import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 import ppo
 import ppo_agent
+import ppo_in_one_jit
 import timing
 
 import jaxmetrics as jm
@@ -57,9 +59,46 @@ def measure(devices: int, num_envs: int) -> dict[str, list[float]]:
         return timing.take_turns(runs, ROUNDS[num_envs])
 
 
+def in_one_jit() -> None:
+    """One seed of `ppo_in_one_jit.py`, with its reports and without them."""
+
+    def bare(seed: jax.Array) -> ppo_agent.Agent:
+        def update(agent: ppo_agent.Agent, _: None) -> tuple[ppo_agent.Agent, None]:
+            return ppo_agent.update(agent)[0], None
+
+        return jax.lax.scan(update, ppo_agent.init(seed), length=updates)[0]
+
+    updates = 40 if timing.on_accelerator() else UPDATES
+    silent: Any = types.SimpleNamespace(stream=lambda metrics, *args, **kwargs: metrics)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        jm.Reporter([jm.writers.Jsonl(folder), jm.writers.TensorBoard(folder)]) as reporter,
+    ):
+        programs = {
+            "no metrics": bare,
+            "metrics": lambda seed: ppo_in_one_jit.train(seed, silent, updates),
+            "metrics and stream": lambda seed: ppo_in_one_jit.train(seed, reporter, updates),
+        }
+        runs = {name: functools.partial(jax.jit(each), 0) for name, each in programs.items()}
+        assert jm.summarize(runs["metrics"]()[2])["episode"]["return"] > 20
+        times = timing.take_turns(runs, rounds=9)
+    rows = [
+        [
+            name,
+            timing.duration(np.divide(x, updates)),
+            f"{timing.ratio(x, times['no metrics']):.3f}",
+        ]
+        for name, x in times.items()
+    ]
+    timing.show("PPO in one jit", ["Logging", "Time per update", "Ratio"], rows)
+
+
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     warnings.filterwarnings("ignore", ".* goes back from step")  # every turn starts from one state
+    in_one_jit()
+    if timing.on_accelerator():
+        return
     devices = int(np.gcd(jax.local_device_count(), min(ROUNDS)))
     rows = []
     for num_envs in ROUNDS:

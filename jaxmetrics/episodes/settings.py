@@ -38,7 +38,7 @@ class EpisodeSettings:
         discounted = [] if self.gamma is None else ["discounted_return", "mean_discounted_return"]
         return ["return", *transformed, *discounted]
 
-    @property
+    @functools.cached_property
     def aggregates(self) -> dict[str, Aggregate]:
         sums = {
             keys.join(name, field.key): Aggregate("sum", field.shape)

@@ -81,7 +81,13 @@ def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
 def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
     progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
     progress, totals = _advance(settings, progress, given, *_flags(given))
-    return progress, _finished(settings, totals, given, progress.length.ndim)
+    finished = _finished(settings, totals, given, progress.length.ndim)
+    # Without a barrier, each of a GPU's kernels for the metrics would redo the step, and the
+    # running totals would have to be copied for them. These two are mostly masked by a constant.
+    counters = {key: finished.pop(key) for key in ("steps", "nonfinite_rewards")}
+    stored = functools.partial(jax.tree.map, jax.lax.optimization_barrier)
+    finished = jax.lax.platform_dependent(finished, cpu=lambda x: x, default=stored)
+    return progress, finished | counters
 
 
 @compiled(0)
@@ -89,21 +95,20 @@ def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple
     progress, steps = _sharded_alike(progress, jax.lax.stop_gradient(steps))
 
     def in_turn(unroll: int, progress: Progress, *inputs: Any) -> tuple[Progress, _Totals]:
-        return jax.lax.scan(
-            lambda now, x: _advance(settings, now, *x), progress, inputs, unroll=unroll
-        )
+        def advance(now: Progress, one_step: Any) -> tuple[Progress, _Totals]:
+            return _advance(settings, now, *one_step)
+
+        return jax.lax.scan(advance, progress, inputs, unroll=unroll)
 
     # An accelerator launches several kernels for each iteration of a loop. It can do without one
     # unless what a step adds depends on the steps before it.
-    is_plain = settings.autoreset == "same_step" and settings.gamma is settings.limit is None
+    needs_order = settings.autoreset == "next_step" or settings.gamma is not None or settings.limit
+    elsewhere = functools.partial(_by_doubling, settings)
+    if needs_order or not len(steps.done):
+        elsewhere = functools.partial(in_turn, _UNROLL)
+    carry, on_cpu = varying_like(progress, (progress, steps)), functools.partial(in_turn, 1)
     progress, totals = jax.lax.platform_dependent(
-        varying_like(progress, (progress, steps)),
-        steps,
-        *_flags(steps),
-        cpu=functools.partial(in_turn, 1),
-        default=functools.partial(_by_doubling, settings)
-        if is_plain and len(steps.done)
-        else functools.partial(in_turn, _UNROLL),
+        carry, steps, *_flags(steps), cpu=on_cpu, default=elsewhere
     )
     return progress, _finished(settings, totals, steps, progress.length.ndim)
 
@@ -128,7 +133,9 @@ def unfinished(settings: EpisodeSettings, progress: Progress) -> Any:
 def _flags(given: Step) -> tuple[Array, Array]:
     """Where the step counts and where it ends an episode, before `autoreset` and `limit` apply."""
     live = jnp.ones_like(given.done) if given.first is None else ~given.first
-    return live, live & _either(given.done, given.truncated)
+    truncated = jnp.zeros_like(given.done) if given.truncated is None else given.truncated
+    ends = jax.lax.platform_dependent(given.done, truncated, cpu=_either, default=jnp.logical_or)
+    return live, live & ends
 
 
 def _advance(
@@ -207,35 +214,33 @@ def _finished(
 ) -> dict[str, Any]:
     """The dict that `step` returns. A rollout makes it once for all its steps, after the scan."""
     live, ended, length, running, awaited = totals
-    finished = {}
-    for key, each in settings.aggregates.items():
-        value, has_data = running[key].result(each.how)
-        finished[key] = Masked(value, has_data & _like(ended, value))
-    skipped = jnp.zeros_like(length)
+    finished: dict[str, Masked] = {}
 
-    def count_skipped(key: str, bad: Array) -> None:
-        """Counts at the step itself, so that a run is warned of even if no episode ends."""
+    def finish(key: str, source: str, bad: Array, divisor: Array | None = None) -> None:
+        """`bad` counts at the step itself, so that a run is warned of even if no episode ends."""
+        value, has_data = running[source].result(settings.aggregates[source].how)
         finished[key] = Screened(
-            finished[key].value,
-            finished[key].mask,
+            value if divisor is None else value / _like(divisor, value),
+            has_data & _like(ended, value),
             bad & _like(live, bad),
-            None if awaited is None else _like(awaited, bad),
+            None if awaited is None else _like(awaited, value),
         )
 
+    steps, skipped = jnp.maximum(length, 1).astype(float_dtype()), jnp.zeros_like(length)
     for field, raw, reward in _rewards(settings, given):
-        for name in ("reward_per_step", "mean_discounted_return"):
+        for name in sorted({"reward_per_step", *settings.reward_sums}):
             summed = name if name in settings.reward_sums else "return"
-            if name == "reward_per_step" or summed == name:
-                total = finished[keys.join(summed, field.key)]
-                divisor = _like(jnp.maximum(length, 1).astype(raw.dtype), raw)
-                finished[keys.join(name, field.key)] = Masked(total.value / divisor, total.mask)
-        for name in {"reward_per_step", *settings.reward_sums}:
-            summands = raw if name == "return" else reward
-            count_skipped(keys.join(name, field.key), ~jnp.isfinite(summands))
+            finish(
+                keys.join(name, field.key),
+                keys.join(summed, field.key),
+                bad=~jnp.isfinite(raw if name == "return" else reward),
+                divisor=steps if name in ("reward_per_step", "mean_discounted_return") else None,
+            )
         bad = ~(jnp.isfinite(raw) & jnp.isfinite(reward))
         skipped += bad.sum(axis=tuple(range(live.ndim, bad.ndim)), dtype=jnp.uint32)
     for field, value in zip(settings.info, given.info, strict=True):
-        count_skipped(f"info/{field.key}", jnp.isinf(value))  # NaN means that it has no value
+        key = f"info/{field.key}"
+        finish(key, key, bad=jnp.isinf(value))  # NaN means that it has no value
 
     truncated = jnp.zeros_like(ended) if given.truncated is None else given.truncated
     finished["length"] = Screened(length, ended, awaited=awaited)
@@ -255,16 +260,14 @@ def _rewards(settings: EpisodeSettings, given: Step) -> Iterator[tuple[Field, Ar
     return zip(settings.rewards, given.rewards, given.transformed or given.rewards, strict=True)
 
 
-def _either(done: Array, truncated: Array | None) -> Array:
+def _either(done: Array, truncated: Array) -> Array:
     """`done | truncated`, as a reduction.
 
-    XLA stores a reduction's result, but would repeat a plain OR, and with it the environment's
+    A CPU stores a reduction's result, but would repeat a plain OR, and with it the environment's
     own test for the end, inside every kernel that follows.
     """
     is_first = jnp.arange(2).reshape(2, *[1] * done.ndim) == 0
-    return jnp.where(is_first, done[None], False if truncated is None else truncated[None]).any(
-        axis=0
-    )
+    return jnp.where(is_first, done[None], truncated[None]).any(axis=0)
 
 
 def _discount_weights(

@@ -14,7 +14,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace, select
 from jaxmetrics.core.mean import Quotient, itself
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 
 _LOG_OF_ZERO = -1e3  # its exponential is 0, but unlike -inf it can be multiplied by 0
 

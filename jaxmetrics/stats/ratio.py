@@ -11,7 +11,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, namespace
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.protocol import Transform, Unordered
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.stats.wrappers import check_transform
 
 

@@ -9,7 +9,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, namespace, select
 from jaxmetrics.core.mean import itself
 from jaxmetrics.core.protocol import Unordered
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 
 
 @final

@@ -12,7 +12,7 @@ from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.mean import Mean
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric
-from jaxmetrics.core.reductions.reduction import exact_sum
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.results.kinds import Series
 from jaxmetrics.stats.ring import Ring
 from jaxmetrics.stats.simple import Max, Min, Sum

@@ -19,6 +19,7 @@ from jaxmetrics.core.exact import Array, Total, as_floats, divide
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.core.metric import COMPUTE_ONLY, State
 from jaxmetrics.core.protocol import Prepared
+from jaxmetrics.core.reductions import side_by_side
 from jaxmetrics.results.kinds import Confusion
 from jaxmetrics.stats.bins import checked_names
 from jaxmetrics.stats.tasks import inputs
@@ -283,6 +284,6 @@ def _of_flags(batch: Batch) -> _Sums:
 
     arrays = batch.values, batch.valid, batch.weights
     examples = Batch(*jax.tree.map(lambda array: array[..., 0], arrays))
-    return _Sums(
-        jax.vmap(of_class, in_axes=-1)(*arrays), Quotient.of(examples.reduce(sums=[_is_right]))
-    )
+    with side_by_side(batch.valid.shape[-1]):
+        classes = jax.vmap(of_class, in_axes=-1)(*arrays)
+    return _Sums(classes, Quotient.of(examples.reduce(sums=[_is_right])))
