@@ -25,20 +25,20 @@ FAULTY_LAYER, FAULT_FROM, GROWTH = 17, 400, 1.012
 
 class Mlp(nn.Module):
     @nn.compact
-    def __call__(self, x):
+    def __call__(self, x: jax.Array) -> jax.Array:
         return nn.Dense(WIDTH, name="down")(nn.relu(nn.Dense(4 * WIDTH, name="up")(x)))
 
 
 class Block(nn.Module):
     @nn.compact
-    def __call__(self, x, mask):
+    def __call__(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, None]:
         x += nn.MultiHeadAttention(2, name="attention")(nn.RMSNorm()(x), mask=mask)
         return x + Mlp(name="mlp")(nn.RMSNorm()(x)), None
 
 
 class Transformer(nn.Module):
     @nn.compact
-    def __call__(self, tokens):
+    def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(256, WIDTH)(tokens) + nn.Embed(LENGTH, WIDTH)(np.arange(LENGTH))
         stacked = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
         blocks = nn.scan(Block, in_axes=nn.broadcast, length=LAYERS, **stacked)
@@ -51,14 +51,14 @@ def train(folder: Path) -> None:
     model, optimizer = Transformer(), optax.adam(optax.warmup_constant_schedule(0, 2e-3, 50))
     apply = jm.instrument(model.apply, include=["blocks", "blocks/mlp", "blocks/attention"])
 
-    def loss(params, tokens):
+    def loss(params: dict, tokens: jax.Array) -> jax.Array:
         logits = apply(params, tokens[:, :-1])
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
         return jm.tap("loss", losses).mean()
 
     @jax.jit
     @jm.collect
-    def step(params, state, tokens, growth):
+    def step(params: dict, state: optax.OptState, tokens: jax.Array, growth: float) -> tuple:
         updates, state = optimizer.update(jax.grad(loss)(params, tokens), state)
         params = optax.apply_updates(params, updates)
         down = params["params"]["blocks"]["mlp"]["down"]

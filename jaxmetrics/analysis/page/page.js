@@ -159,8 +159,10 @@ function fittingRange(curves, [left, right] = [-Infinity, Infinity]) {
 }
 
 function rowAxis({ rows: labels }, range) {
-  const tickvals = [...labels.keys()].filter((row) => row % Math.ceil(labels.length / 8) === 0);
-  const ticktext = tickvals.map((row) => labels[row].replace(/ to .*/, ""));
+  const marked = [...labels.keys()].filter((row) => row % Math.ceil(labels.length / 8) === 0);
+  // A histogram's bin, such as "1 to 2", is marked at its lower edge.
+  const tickvals = marked.map((row) => row - 0.5 * labels[row].includes(" to "));
+  const ticktext = marked.map((row) => labels[row].split(" to ")[0]);
   return { ...axis("y", range), type: "linear", showgrid: false, tickvals, ticktext };
 }
 
@@ -422,6 +424,9 @@ pick(null);
 if (rows.length > 1) rows.forEach((row, run) => row.addEventListener("click", () => pick(run)));
 document.getElementById("picked").addEventListener("click", () => pick(null));
 addEventListener("keydown", ({ key }) => key === "Escape" && pick(null));
+
+const nav = document.querySelector("nav");
+new ResizeObserver(() => nav.classList.toggle("long", nav.offsetHeight > innerHeight / 5)).observe(nav);
 
 legend.forEach((button, group) => {
   button.addEventListener("click", () => {

@@ -146,7 +146,7 @@ def _draw_group(axes: "Axes", curves: GroupCurves, view: View) -> None:
         if "y" in view.log:
             band = band._replace(low=band.low.clip(min=np.finfo(np.float32).tiny))
         figures.draw_band(axes, band, style)
-        axes.dataLim.set(limits)  # the axis fits the seeds, since the band of two or three is wide
+        axes.dataLim = limits  # the axis fits the seeds, since the band of two or three is wide
         # The seeds themselves show what the band hides: an outlier, or a run that went on longer.
         faint = {"color": colour, "alpha": curves.seed_opacity, "linewidth": 0.5}
         for steps, values in seeds:

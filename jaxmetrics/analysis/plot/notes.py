@@ -42,7 +42,7 @@ def notes_on_curves(key: str, runs: Sequence[LoadedRun], drawn: RunCurves, view:
         notes.append(f"only {having} of {len(runs)} seeds have this key, not {listed(lacking)}")
     explained = {id(run) for run in lacking} | {id(run) for run, _ in drawn}
     if off_axis := [run for run in runs if id(run) not in explained]:
-        lack = "value in these steps" if view.x == "step" else f"{view.x} for this key"
+        lack = "value at the steps shown" if view.x == "step" else f"{view.x} for this key"
         notes.append(f"{listed(off_axis)} left out, with no {lack}")
     notes += notes_on_skipped([key], runs, view)
     infinite = [(run, int(np.isinf(y).sum())) for run, (_, y) in drawn]

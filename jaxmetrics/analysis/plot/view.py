@@ -64,18 +64,14 @@ class View:
         return run.log.copies.get(key, NO_POINTS)
 
     def placed(self, run: LoadedRun, key: str, curve: Curve) -> Curve:
-        """A key's points against x, in its order. Their values may have leading axes."""
-        steps, values = curve
-        if self.x == "step" or key in run.log.copies:
-            return curve
-        at, positions = run.log.times if self.x == "time" else run.log.curves.get(self.x, NO_POINTS)
-        is_finite = np.isfinite(positions)
-        if not is_finite.any():
-            return NO_POINTS
-        x = np.interp(steps, at[is_finite], positions[is_finite], left=np.nan, right=np.nan)
-        x -= positions[is_finite].min() if self.x == "time" else 0
-        order = np.argsort(x, kind="stable")[: np.isfinite(x).sum()]
-        return x[order], values[..., order]
+        """The points that have a place on x, in its order. Values may have leading axes."""
+        x, values = curve
+        if self.x != "step" and key not in run.log.copies:
+            x = self._positions(run, x)
+            order = np.argsort(x, kind="stable")[: np.isfinite(x).sum()]
+            x, values = x[order], values[..., order]
+        first = np.searchsorted(x, 0, "right") if "x" in self.log else 0
+        return x[first:], values[..., first:]
 
     def curve(self, run: LoadedRun, key: str) -> Curve:
         """A run's points as they are drawn, before any thinning. There may be none."""
@@ -86,8 +82,7 @@ class View:
         """Cuts the x axis into equal stretches, and gives the index of each one's first point."""
         if len(x) <= count:
             return np.arange(len(x))
-        if "x" in self.log and x[-1] > 0:
-            x = np.log(np.maximum(x, x[x > 0][0]))
+        x = np.log(x) if "x" in self.log else x
         edges = np.linspace(x[0], x[-1], count + 1)[1:-1]
         return np.unique([0, *np.searchsorted(x, edges).clip(max=len(x) - 1)])
 
@@ -108,6 +103,15 @@ class View:
             reaching = np.flatnonzero(y == np.repeat(extreme.reduceat(y, starts), sizes))
             kept.append(reaching[np.searchsorted(reaching, starts)])
         return np.unique(np.concatenate(kept))
+
+    def _positions(self, run: LoadedRun, steps: np.ndarray) -> np.ndarray:
+        """The time, or the x key's value, at each step. It is NaN outside those that have one."""
+        at, positions = run.log.times if self.x == "time" else run.log.curves.get(self.x, NO_POINTS)
+        at, positions = at[np.isfinite(positions)], positions[np.isfinite(positions)]
+        if not at.size:
+            return np.full(len(steps), np.nan)
+        start = positions.min() if self.x == "time" else 0
+        return np.interp(steps, at, positions - start, left=np.nan, right=np.nan)
 
     def _smoothed(self, values: np.ndarray) -> np.ndarray:
         """A moving average that divides by the weight so far, so it starts at the first value."""

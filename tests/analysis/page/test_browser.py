@@ -178,6 +178,8 @@ def test_the_hover_box_is_whole_and_true_and_a_spike_picks_its_seed(browser, swe
 
     with opened(browser, sweep, width) as page:
         plot = page.locator(".plot")
+        expect(page.locator("nav [data-group]:visible")).to_have_count(14)
+        assert page.locator("nav").evaluate("nav => nav.scrollHeight <= nav.clientHeight")
         step, *early = hovered(plot, 0, 25)
         assert step == "step 0"
         assert [line.partition(" [")[0] for line in early] == [

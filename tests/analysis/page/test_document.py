@@ -79,7 +79,7 @@ def test_thinning_keeps_the_ends_and_every_lone_spike(size, is_log_x):
     x, y = np.arange(size), np.random.default_rng(0).random(size)
     spikes = [size // 50, size // 7, size // 2]
     y[spikes] = 5, -np.inf, 9
-    kept = x[View(log="x" * is_log_x).points_to_keep((x, y), 100)]
+    kept = x[View(log="x" * is_log_x).points_to_keep((x + 1, y), 100)]
     assert {0, *spikes, size - 1} <= set(kept)
     assert len(kept) == 100 if size == 100 else len(kept) <= 100
 

@@ -213,6 +213,11 @@ def test_the_band_is_compares_interval_and_the_axis_fits_the_seeds(interval):
     assert panel.get_ylim() == pytest.approx((1, 4), abs=0.2)
 
 
+def test_a_band_that_goes_below_zero_does_not_stretch_a_log_axis():
+    runs = pd.concat(run_frame(f"seed_{n}", {0: -1, 1: 1 + n, 2: 9}, seed=n) for n in range(2))
+    assert 0.5 < plot_runs(runs, log="y").axes[0].get_ylim()[0] <= 1
+
+
 def test_a_key_that_ends_is_told_from_a_run_that_does():
     points = dict.fromkeys(range(100), 1)
     ends = dict.fromkeys(range(30), 1)
