@@ -20,7 +20,8 @@ from flax import struct
 
 from jaxmetrics.core.axes import compiled, unsharded, vmap_over
 from jaxmetrics.core.exact import Count
-from jaxmetrics.core.protocol import is_measured
+from jaxmetrics.core.metric import is_ours
+from jaxmetrics.core.protocol import Unordered, is_measured
 from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.engine import blocks, kernels, rows
 from jaxmetrics.engine.feeds import Feed
@@ -30,7 +31,7 @@ from jaxmetrics.engine.metrics import Metrics, groups_of, with_groups
 from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Missing, Recipe, Row
 
-_LARGEST_ROW = 2**16  # bytes; a larger state is updated where it lies
+_SMALL_ROW = 1024  # bytes
 
 
 class Tick(NamedTuple):
@@ -71,11 +72,15 @@ class Partial:
 
 
 @functools.lru_cache(maxsize=1024)
-def waiting_bytes(recipe: Recipe) -> int:
-    """The size of a partial result, or 0 if the ticks cannot be merged later and in any order."""
-    is_small = recipe.bytes_per_key <= _LARGEST_ROW
-    can_wait = is_measured(recipe.metric) and is_small and not recipe.replicated
-    return recipe.bytes_per_key if can_wait else 0
+def waiting_bytes(recipe: Recipe, elements: int) -> int:
+    """The size of the partial result of a value with so many elements, or 0 if it can leave none.
+
+    A key is updated at once if its ticks have an order, or if its state is large beside the value.
+    """
+    metric = recipe.metric
+    is_unordered = is_measured(metric) or (isinstance(metric, Unordered) and is_ours(metric))
+    is_small = recipe.bytes_per_key <= max(_SMALL_ROW, elements)
+    return recipe.bytes_per_key if is_unordered and is_small and not recipe.replicated else 0
 
 
 def measured(recipe: Recipe, feeds: dict[Tick, Feed], apart: tuple[bool, ...]) -> Partial:

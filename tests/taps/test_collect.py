@@ -125,7 +125,7 @@ def test_memory_does_not_grow_with_the_loop():
         compiled = jax.jit(jm.collect(f)).lower(jm.Metrics(), jnp.ones(100)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(1_000_000) == temporary_bytes(1025) <= temporary_bytes(1024) < 2**16
+    assert temporary_bytes(1_000_000) == temporary_bytes(257) < temporary_bytes(256) < 2**16
 
 
 def test_jvp_of_a_loop_changes_a_ref_and_calls_back_as_often_as_without_collect():

@@ -36,7 +36,7 @@ from jaxmetrics.taps.tracing.interpreter import Results, Visitor
 from jaxmetrics.taps.tracing.search import Site
 
 _OPEN = {"jit", "closed_call", "core_call", "call", "remat2", "scan", "shard_map"}
-_MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 1024, 2**24
+_MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 256, 2**26
 _WHILE_LENGTH = 1024  # iterations, within which devices that leave a loop early keep one clock
 
 
@@ -180,7 +180,8 @@ class Collector(Visitor):
             if not 0 < _repeats(site) <= _MOST_STACKED_TICKS:
                 return False
             recipes = (reader.unlayered.recipe for reader in site.tap.readers(self.metrics))
-            size += _repeats(site) * sum(map(partials.waiting_bytes, recipes))
+            elements = max((each.aval.size for each in site.equation.invars), default=1)
+            size += _repeats(site) * sum(partials.waiting_bytes(x, elements) for x in recipes)
         return size <= _MOST_STACKED_BYTES
 
     def _tapped(
@@ -196,12 +197,13 @@ class Collector(Visitor):
             tick = Tick(reader.entry.key, Place(reader.name, self.left.taps))
             own = {name: inputs[name] for name in reader.names.values()}
             own = placement.without_copies(tap, reader, own)
-            is_stacked = not reader.is_layered or all(scan.is_open for scan in layers)
-            entry = reader.unlayered
-            if not (is_stacked and partials.waiting_bytes(entry.recipe)):
-                return _Waiting(tick, reader.feed(reader.entry, own, layer), None, ())
-            apart = tap.apart if reader.is_layered else ()
-            return _Waiting(tick, reader.feed(entry, own, layer), entry.recipe, apart)
+            if not reader.is_layered or all(scan.is_open for scan in layers):
+                entry, apart = reader.unlayered, tap.apart if reader.is_layered else ()
+                feed = reader.feed(entry, own, layer)
+                recipe = entry.recipe if partials.waiting_bytes(entry.recipe, feed.size) else None
+                if recipe or not reader.is_layered:
+                    return _Waiting(tick, feed, recipe, apart)
+            return _Waiting(tick, reader.feed(reader.entry, own, layer), None, ())
 
         new = [waiting(reader) for reader in tap.readers(self.metrics)]
         in_order = {each.tick.key for each in new if each.recipe is None}
