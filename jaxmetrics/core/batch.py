@@ -27,14 +27,12 @@ from jax.extend.core import get_opaque_trace_state
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, select
 from jaxmetrics.core.reductions import Operands, exact_sum, in_range, reduce_all, reduce_groups
 from jaxmetrics.core.reductions.passes import FEW_GROUPS
-from jaxmetrics.core.terms import Term, all_of, masked, operands_of, shape_of
+from jaxmetrics.core.terms import Term, all_of, is_finite, masked, operands_of, shape_of
 
 if TYPE_CHECKING:
     from jaxmetrics.core.membership import Membership
 
 Codes = tuple[Array | Term, int]  # each observation's code, and how many there are
-
-_EXPONENT = 0x7F800000
 
 
 class Reduced(NamedTuple):
@@ -88,13 +86,13 @@ class Batch:
         _raw_values: Any = None  # before the masks were applied
         _raw_weights: Array | None = None
         _wanted: Sequence[Array] = ()  # all hold for an observation that is not masked
-        _usable: Sequence[Array] = ()  # all hold for one that is finite
+        _checked: Sequence[Array] = ()  # floats, all of which are finite for one that is usable
         _skipped: Skipped | None = None  # None in a batch that a metric has built
         _membership: "Membership | None" = None  # set in one of the batches of a `By`
 
     def __post_init__(self) -> None:
         vars(self).update(_raw_values=self.values, _raw_weights=self.weights, _wanted=[self.valid])
-        vars(self).update(_usable=[], _skipped=None, _membership=None)
+        vars(self).update(_checked=[], _skipped=None, _membership=None)
 
     def reduce(
         self,
@@ -185,30 +183,29 @@ class Batch:
 
 def screened(values: Any, masks: Sequence[Array], weights: Array | None, integers: Any) -> Batch:
     """The batch of raw values, masks and weights of one shape, without the non-finite ones."""
-    leaves = jax.tree.leaves(values)
-    usable = [_is_finite(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    wanted = list(masks)
+    checked = [x for x in jax.tree.leaves(values) if jnp.issubdtype(x.dtype, jnp.floating)]
     if weights is not None:
-        wanted.append(weights != 0)
-        usable.append(_is_finite(weights))
-    return _made_from(values, weights, wanted, usable, Skipped(), integers)
+        masks, checked = [*masks, weights != 0], [*checked, weights]
+    return _made_from(values, weights, list(masks), checked, Skipped(), integers)
 
 
 def narrowed(batch: Batch, values: Any, *wanted: Array) -> Batch:
     """A batch of other raw values, with more masks."""
     skipped = batch._skipped if batch._skipped and not wanted else Skipped()
-    return _made_from(values, batch._raw_weights, [*batch._wanted, *wanted], batch._usable, skipped)
+    return _made_from(
+        values, batch._raw_weights, [*batch._wanted, *wanted], batch._checked, skipped
+    )
 
 
 def _made_from(
     values: Any,
     weights: Array | None,
     wanted: Sequence[Array],
-    usable: Sequence[Array],
+    checked: Sequence[Array],
     skipped: Skipped,
     integers: Any = None,
 ) -> Batch:
-    valid = all_of([*usable, *wanted] or [jnp.ones(shape_of(values), bool)])
+    valid = all_of([*map(is_finite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
     shown = valid.astype(float_dtype()) if weights is None else masked(valid, weights, 0)
     batch = Batch(masked(valid, values, 0), valid, shown, _integers=masked(valid, integers, 0))
     return with_private(
@@ -216,7 +213,7 @@ def _made_from(
         _raw_values=values,
         _raw_weights=weights,
         _wanted=wanted,
-        _usable=usable,
+        _checked=checked,
         _skipped=skipped,
     )
 
@@ -260,13 +257,13 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     """Reduces what the functions in `terms` make of the valid observations, by code if given."""
     shape = shape_of(batch._raw_values)
     weights = batch._raw_weights if terms.sums or terms.squares else None
-    arrays = batch._raw_values, weights, batch._wanted, batch._usable
+    arrays = batch._raw_values, weights, batch._wanted, batch._checked
 
     def operands(arrays: Any) -> Operands:
         return operands_of(terms, *arrays)
 
     def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
-        is_needed = any(terms) or batch._usable or batch._wanted
+        is_needed = any(terms) or batch._checked or batch._wanted
         found = reduce_all(operands, arrays, axes) if is_needed else operands(arrays)
         skipped = found.counts.pop("skipped", Count.of(0))
         found.counts.setdefault("valid", Count.of(size) - skipped)
@@ -297,20 +294,15 @@ def _by_element(
     batch: Batch, operands: Operands, codes: Array, groups: int
 ) -> tuple[Operands, Count | None]:
     """Reduces by a code for each element, and counts the non-finite ones."""
-    flags = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
-    if groups <= FEW_GROUPS or not batch._usable:
-        counts = {"terms": operands.counts["terms"], "valid": all_of([flags, *batch._usable])}
+    wanted = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
+    # Not by `is_finite`: XLA would store flags that a scatter shared with a pass.
+    usable = [jnp.isfinite(floats) for floats in batch._checked]
+    if groups <= FEW_GROUPS or not usable:
+        counts = {"terms": operands.counts["terms"], "valid": all_of([wanted, *usable])}
         return reduce_groups(operands._replace(counts=counts), codes, groups), None
     # The non-finite ones make one more group of the scatter, and so need no pass of their own.
-    operands = operands._replace(counts={"terms": operands.counts["terms"], "valid": flags})
-    codes = jnp.where(all_of(batch._usable), in_range(codes, groups) + 1, 0)
+    operands = operands._replace(counts={"terms": operands.counts["terms"], "valid": wanted})
+    codes = jnp.where(all_of(usable), in_range(codes, groups) + 1, 0)
     found = reduce_groups(operands, codes, groups + 1)
     skipped = jax.tree.map(lambda words: words[0], found.counts["valid"])
     return jax.tree.map(lambda x: x[1:], found), skipped
-
-
-def _is_finite(x: Array) -> Array:
-    """`isfinite`, by the exponent's bits, which takes a CPU fewer instructions."""
-    if x.dtype != np.float32 or x.size == 1:
-        return jnp.isfinite(x)
-    return jax.lax.bitcast_convert_type(x, np.int32) & _EXPONENT != _EXPONENT

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Array, namespace
@@ -13,15 +14,18 @@ from jaxmetrics.core.reductions import Operands
 
 Term = Callable[..., Array]  # an elementwise function of a batch's values
 
+_EXPONENT = 0x7F800000
+
 
 def operands_of(
     terms: Operands,
     values: Any,
     weights: Array | None,
     wanted: Sequence[Array],
-    usable: Sequence[Array],
+    checked: Sequence[Array],
 ) -> Operands:
     """Each term's masked results, beside any weights and any flags for skipped and for valid."""
+    usable = [is_finite(floats) for floats in checked]
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
         for flags in (*usable, *wanted):
@@ -64,6 +68,13 @@ def _applied(term: Term, values: Any) -> Any:
 
 def shape_of(values: Any) -> tuple[int, ...]:
     return np.shape(jax.tree.leaves(values)[0])
+
+
+def is_finite(x: Array) -> Array:
+    """`isfinite`, by the exponent's bits, which takes a CPU fewer instructions."""
+    if x.dtype != np.float32 or x.size == 1:
+        return jnp.isfinite(x)
+    return jax.lax.bitcast_convert_type(x, np.int32) & _EXPONENT != _EXPONENT
 
 
 def all_of(flags: Sequence[Array]) -> Array:

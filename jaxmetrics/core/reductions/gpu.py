@@ -27,7 +27,7 @@ from jaxmetrics.core.axes import automatic_shards
 from jaxmetrics.core.exact import Total, power_of_two_below
 from jaxmetrics.core.reductions.operands import Axes, Operands, bits_of
 from jaxmetrics.core.reductions.scatters import Cells
-from jaxmetrics.core.reductions.wide import Strand, reduce_wide, reducer
+from jaxmetrics.core.reductions.wide import Strand, as_int64, reduce_wide, reducer
 
 _THREADS = 2**17  # which keep a GPU busy
 _SHORTEST_STRIP, _LONGEST_STRIP = 16, 128
@@ -125,7 +125,7 @@ def _total_in_fixed_point(cells: Cells, floats: jax.Array | Total) -> Total:
         wholes = [jnp.round(rest * 2.0**digits) for rest in rests]
         rests = [rest * 2.0**digits - x for rest, x in zip(rests, wholes, strict=True)]
         with jax.enable_x64(True):
-            summed = cells.sum(sum(whole.astype(np.int64) for whole in wholes))
+            summed = cells.sum(functools.reduce(lax.add, map(as_int64, wholes)))
             high = summed.astype(dtype)
             low = (summed - high.astype(np.int64)).astype(dtype)
         total += Total(high, low).times(2.0**-shift)

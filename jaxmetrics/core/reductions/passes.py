@@ -35,7 +35,7 @@ def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any, axes: Axes =
     """Reduces the operands that a function makes of some arrays of one shape."""
     leaves = jax.tree.leaves(arrays)
     if namespace(*leaves) is np:
-        return _on_host(elementwise(arrays), axes)
+        return elementwise(arrays).reduced_as_sums(functools.partial(_on_host, axes=axes))
     if leaves[0].size == 1 and axes is None:
         only = elementwise(jax.tree.map(jnp.squeeze, arrays)).ready()
         return only.map(sums=Total.of, counts=Count.of, squares=Squares.of)
@@ -58,14 +58,10 @@ def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any, axes: Axes =
 
 
 def _on_host(operands: Operands, axes: Axes) -> Operands:
-    def squares(x: np.ndarray) -> Squares:
-        return Squares(np.inf, np.sum(np.square(x, dtype=np.float64), axes), np.inf)
-
     return operands.map(
         sums=lambda x: Total.of(np.sum(x, axes)),  # NumPy adds pairwise, in float64
         counts=lambda x: Count.of(np.sum(x.exact() if isinstance(x, Count) else x, axes, np.int64)),
         maxima=lambda x: np.max(x, axes),
-        squares=squares,
     )
 
 

@@ -56,7 +56,7 @@ class Cells:
 
     def count(self, integers: jax.Array | Count, parts: int = 1) -> Count:
         """The sum of bools or integers in each group. Bools are taken a part at a time."""
-        if not is_flags(integers):
+        if isinstance(integers, Count) or not is_flags(integers):
             with jax.enable_x64(True):
                 return Count.of(self.sum(as_int64(integers)))
 
