@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
+from tests.core.forms import forms_of
 
 X = np.arange(9, dtype="f4").reshape(3, 3)
 
@@ -73,3 +74,11 @@ def test_codes_too_narrow_to_hold_their_number(dtype):
     assert result(metric, x=x).tolist() == np.bincount(x, minlength=256).tolist()
     found = result(jm.By("g", metric, 2), x=x, g=np.array([0, 0, 1, 1]))
     assert found.tolist() == [np.bincount(each, minlength=256).tolist() for each in (x[:2], x[2:])]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("features", [(), (2,)])
+def test_one_observation_goes_to_its_bin(platform, features):
+    with forms_of(platform):
+        found = result(jm.Histogram(range(9), shape=features), x=jnp.ones(features))
+    np.testing.assert_array_equal(found, np.broadcast_to(np.arange(10) == 2, (*features, 10)))

@@ -51,7 +51,7 @@ def side_by_side(features: int) -> Iterator[None]:
 def reduce_all(operands: Operands, axes: Axes) -> Operands:
     shape = jax.tree.leaves(operands)[0].shape
     axes = axes or tuple(range(len(shape)))
-    if _FEATURES.get() * math.prod(shape[max(axes) + 1 :]) > 1:
+    if _FEATURES.get() * math.prod(shape[max(axes, default=0) + 1 :]) > 1:
         return reduce_wide(operands, _maximum_as_bits, functools.partial(_in_strips, axes=axes))
     maximum = _maximum_as_bits if jax.tree.leaves((operands.sums, operands.squares)) else _maximum
     return reduce_wide(operands, maximum, lambda strands: lax.reduce(*reducer(strands), axes))
