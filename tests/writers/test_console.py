@@ -1,6 +1,8 @@
 import io
+import itertools
 import re
 
+import numpy as np
 import pytest
 
 from jaxmetrics.results.record import Record
@@ -116,7 +118,7 @@ def test_run_that_lags_behind_shows_its_step():
 
 
 def test_long_table_is_whole_at_the_end():
-    assert len(on_screen([Record(1, {f"key{n}": n for n in range(50)})])) == 52
+    assert len(on_screen([Record(1, {f"key{n * n}": n for n in range(50)})])) == 52
 
 
 def test_dumb_terminal_gets_plain_lines(monkeypatch):
@@ -155,7 +157,9 @@ def test_throttle_shows_each_runs_last_record_and_loses_no_key_or_count():
     records = [Record(step, results(step), time=step / 100) for step in range(2000)]
     warning = "warning: skipped non-finite or out-of-range values: loss"
     assert piped(
-        [*records, Record(1, {"a": 1}, run=0), Record(2, {"a": 2}, run=0)], min_seconds=10
+        [*records, Record(1, {"a": 1}, run=0), Record(2, {"a": 2}, run=0)],
+        min_seconds=10,
+        diagnose=False,
     ) == [
         "step 0  loss=0",
         "step 7  score=8",
@@ -173,3 +177,75 @@ def test_lanes_of_a_sweep_are_named_by_their_config():
     records = [Record(1, {"a": lr}, run="ppo", run_config={"seed": 0, "lr": lr}) for lr in (1, 2)]
     assert piped(records)[1] == "ppo,lr=2,seed=0  step 1  a=2"
     assert on_screen(records)[1:] == ["key ppo,lr=1,seed=0 ppo,lr=2,seed=0", "a 1 2"]
+
+
+LAYERS = np.array([3.0, 9, 4, 0.5, NAN, 5, 6, 7, 8, 2, 50, 1])
+
+
+@pytest.mark.parametrize("show", [piped, on_screen])
+def test_layers_are_shown_by_their_extremes(show):
+    unrolled = {f"h/{layer + 1}/norm": value for layer, value in enumerate(LAYERS.tolist())}
+    text = " ".join(show([Record(1, {"scanned": LAYERS} | unrolled)])).replace("=", " ")
+    assert "scanned min 0.5 at 3, median 5, max 50 at 10" in text
+    assert "h/*/norm min 0.5 at 4, median 5, max 50 at 11" in text
+
+
+@pytest.mark.parametrize("show", [piped, on_screen])
+def test_numbers_in_keys_sort_as_numbers(show):
+    text = " ".join(show([Record(1, {"top1": 0.5, "top10": 0.5, "top5": 0.5})]))
+    assert re.findall(r"top\d+", text) == ["top1", "top5", "top10"]
+
+
+def instrumented():
+    paths = ["", "head/", "blocks/", "blocks/mlp/", "blocks/mlp/up/", "blocks/attention/"]
+    results = {"loss": 2.0}
+    for path, end, part in itertools.product(paths, ["output", "output_grad"], ["rms", "zeros"]):
+        results[f"model/{path}{end}/{part}"] = LAYERS if "blocks" in path else 1.0
+    return Record(1, results)
+
+
+def keys_shown(record, **options):
+    return re.findall(r"  (\S+)=", piped([record], **options)[0])
+
+
+def test_an_instrumented_model_is_cut_down_to_its_blocks():
+    assert keys_shown(instrumented()) == [
+        "loss",
+        "model/blocks/output/rms",
+        "model/blocks/output_grad/rms",
+        "model/**",
+    ]
+    assert piped([instrumented()])[0].endswith("model/**=22 more, not shown")
+    assert len(keys_shown(instrumented(), keys="**")) == 25
+
+
+def test_keys_take_patterns():
+    assert keys_shown(instrumented(), keys=["lo*", "**/mlp/*_grad", "model/*/up"]) == [
+        "loss",
+        "model/blocks/mlp/output_grad/rms",
+        "model/blocks/mlp/output_grad/zeros",
+    ]
+
+
+def layers_that_grow(*layers):
+    """Each grows a hundredfold, ten steps after the one before."""
+    sizes = np.ones((100, 12))
+    for number, layer in enumerate(layers):
+        sizes[30 + 10 * number :, layer] = 100
+    return [Record(step, {"a": 1, "h/rms": row}, run="[b]") for step, row in enumerate(sizes)]
+
+
+def test_a_finding_is_told_at_once_whatever_is_held_back():
+    lines = piped(layers_that_grow(7), keys="a", min_seconds=60)
+    assert lines[2] == (
+        "[b]  step 32  warning: h grew 100 times in layer 7 by step 32, "
+        "while the other layers did not"
+    )
+    assert "warning" not in " ".join(lines[3:])
+    assert "warning" not in " ".join(piped(layers_that_grow(7), diagnose=False))
+
+
+def test_the_table_keeps_the_first_findings_and_the_newest():
+    text = " ".join(on_screen(layers_that_grow(1, 3, 5, 7, 9, 11), keys="a"))
+    told = re.findall(r"(warning ?\d*): \[b\]: h grew 100 times in layer (\d+)", text)
+    assert told == [("warning", "1"), ("warning", "3"), ("warning", "5"), ("warning 6", "11")]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmetrics.results.layers import Layered, layered
 
+MOST_LAYERS = 2048  # a longer vector counts something else, such as classes or units
 _FEWEST_LAYERS = 3  # of two that part, neither is the odd one
 
 
@@ -67,7 +68,9 @@ def watched(keys: frozenset[str]) -> Watched:
     """What the rules can judge among the keys of single numbers."""
     own = sorted(key for key in keys if not key.startswith("_"))
     quantities = {each.name: each for each in layered(own)}
-    deep = [each for each in quantities.values() if len(each.layers) >= _FEWEST_LAYERS]
+    deep = [
+        each for each in quantities.values() if _FEWEST_LAYERS <= len(each.layers) <= MOST_LAYERS
+    ]
     of_layers = {key for each in deep if _TENSOR.search(_spelt(each.name)) for key in each.keys}
     others = {key: _spelt(key) for key in own if key not in of_layers}
     steady = {
@@ -95,7 +98,7 @@ def _sizes_in(quantity: Layered, quantities: dict[str, Layered]) -> Sizes | None
     if part == "rms":
         return Sizes(quantity, metric or part, (quantity.keys,))
     if part == "zeros" and with_part("rms"):
-        return Sizes(quantity, active, (quantity.keys,), lambda zeros: 1 - zeros)
+        return Sizes(quantity, active, (quantity.keys,), functools.partial(np.subtract, 1))
     if _LAYER_NORMS.search(name):
         is_size = not _OTHER_PARTS.search(name) and not with_part("rms")
         return Sizes(quantity, quantity.name, (quantity.keys,)) if is_size else None

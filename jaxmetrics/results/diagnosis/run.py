@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxmetrics.core.keys import is_under
-from jaxmetrics.results.diagnosis.keys import watched
+from jaxmetrics.results.diagnosis.keys import MOST_LAYERS, watched
 from jaxmetrics.results.diagnosis.rules import Finding, LayerRule, Sign, TotalRule
-from jaxmetrics.results.layers import layered
+from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.layers import layered, layered_results
 
 _Points = tuple[np.ndarray, np.ndarray]  # steps, and a value or a row of values at each
 _Read = Callable[[Sequence[str]], _Points]  # gives a column for each key, with NaN for no data
@@ -27,8 +28,16 @@ class Diagnosis:
         self._named_layers: set[int] = set()
         self._known_until = {"spike": -math.inf, "diverges": -math.inf}
 
-    def add_report(self, step: int, numbers: Mapping[str, float]) -> list[Finding]:
-        """Takes one record's single numbers, with an array's elements under keys such as `h/3`."""
+    def add_report(self, step: int, results: Mapping[str, Result]) -> list[Finding]:
+        """Takes the `results_of` one record."""
+        numbers = {key: each.value for key, each in results.items() if each.kind == "scalar"}
+        arrays = {
+            key: each
+            for key, each in results.items()
+            if each.kind == "array" and each.value.size <= MOST_LAYERS
+        }
+        for quantity, values in layered_results(arrays) if arrays else ():
+            numbers.update(zip(quantity.keys, values.tolist(), strict=True))
 
         def read(keys: Sequence[str]) -> _Points:
             return np.array([step]), np.array([[numbers.get(key, np.nan) for key in keys]], float)

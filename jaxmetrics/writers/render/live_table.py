@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from jaxmetrics.results.layers import in_number_order
 from jaxmetrics.results.record import Record, RunId, run_id
 from jaxmetrics.results.text import printable
 from jaxmetrics.runs.folders import run_name
@@ -92,7 +93,9 @@ class LiveTable:
         return line
 
     def _table(self, lines_taken: int) -> list[RenderableType]:
-        keys = sorted({key for run in self._runs.values() for key in run.cells})
+        keys = sorted(
+            {key for run in self._runs.values() for key in run.cells}, key=in_number_order
+        )
         room = max(1, self._console.height - _LINES_BESIDE_ROWS - lines_taken)
         shown_keys = keys if self._is_final else keys[:room]
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")

@@ -1,18 +1,87 @@
 """Results as text: in outline for a console, and tables in full for dashboards."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmetrics.core.keys import FIRST_NONFINITE
 from jaxmetrics.results.kinds import Result
+from jaxmetrics.results.layers import Layered, in_number_order, layered
 from jaxmetrics.results.text import number_text, place, printable
 from jaxmetrics.results.writable import is_text
 
 _MOST_ELEMENTS = 6
 _LONGEST_TEXT = 60
+_MOST_DETAILS = 12  # of one model or optimizer
+_LEADING_DETAILS = 2
+
+# What `instrument` and `watch` log for each part of a model, and which of that says the most.
+_DETAIL = re.compile(r"(^|/)output(_grad)?/|/((grad|update|param)_norm|update_ratio)/(?!total)")
+_LEADING = re.compile(r"/output(_grad)?/(rms|std)$|/grad_norm/")
+
+
+class _Layout(NamedTuple):
+    """The names of a record's cells in order, and the cells that stand for several keys."""
+
+    names: list[str]
+    layered: dict[str, Layered]
+    left_out: dict[str, int]
+
+
+def cells_of(results: Mapping[str, Result], *, in_full: bool) -> dict[str, str]:
+    """A text for each result or layered quantity. Unless `in_full`, a model has only a few."""
+    layout = _layout(tuple((key, result.kind) for key, result in results.items()), in_full)
+    cells = {}
+    for name in layout.names:
+        if name in layout.left_out:
+            cells[name] = f"{layout.left_out[name]:,} more, not shown"
+        elif quantity := layout.layered.get(name):
+            values = np.array([results[key].value for key in quantity.keys])
+            cells[name] = _extremes(values, quantity.layers)
+        else:
+            cells[name] = describe(results[name])
+    return cells
+
+
+@functools.lru_cache(maxsize=16)  # a run's records have a few sets of keys, again and again
+def _layout(kinds: tuple[tuple[str, str], ...], in_full: bool) -> _Layout:
+    quantities = layered(key for key, kind in kinds if kind == "scalar")
+    long = {each.name: each for each in quantities if len(each.layers) > _MOST_ELEMENTS}
+    joined = {key: name for name, each in long.items() for key in each.keys}
+    names = list(dict.fromkeys(joined.get(key, key) for key, _ in kinds))
+    numbered = iter(sorted(filter(_has_digit, names), key=in_number_order))
+    names = [next(numbered) if _has_digit(name) else name for name in names]
+    has_layers = {*long, *(key for key, kind in kinds if kind == "array")}
+    left_out = {}
+    details = [] if in_full else sorted(filter(_DETAIL.search, names))
+    for root, group in itertools.groupby(details, lambda name: name.partition("/")[0]):
+        own = list(group)
+        if len(own) > _MOST_DETAILS:
+            leading = [name for name in own if _LEADING.search(name)]
+            leading.sort(key=lambda name: (name not in has_layers, name.count("/")))
+            hidden = set(own) - set(leading[:_LEADING_DETAILS])
+            names = [*(name for name in names if name not in hidden), f"{root}/**"]
+            left_out[f"{root}/**"] = len(hidden)
+    return _Layout(names, long, left_out)
+
+
+def _has_digit(name: str) -> bool:
+    return any(map(str.isdigit, name))
+
+
+def _extremes(values: np.ndarray, places: Sequence[int]) -> str:
+    """The smallest, the median and the largest, and the layers or indices of the two extremes."""
+    known = np.flatnonzero(~np.isnan(values))
+    order = known[np.argsort(values[known], kind="stable")]
+    middle = (
+        float(values[order[(len(order) - 1) // 2]]) + float(values[order[len(order) // 2]])
+    ) / 2
+    low, high = (f"{number_text(values[at].item())} at {places[at]}" for at in order[[0, -1]])
+    return f"min {low}, median {number_text(middle)}, max {high}"
 
 
 def describe(result: Result) -> str:
@@ -33,6 +102,8 @@ def describe(result: Result) -> str:
         return f"[{' '.join(cells)}{' ...' * (len(value) > len(shown))}]"
     if kind in ("array", "series", "line") and value.ndim == 1 and value.size <= _MOST_ELEMENTS:
         return f"[{' '.join(map(number_text, value.tolist()))}]"
+    if kind == "array" and value.ndim == 1:
+        return _extremes(value, range(len(value)))
     return f"{kind} {'x'.join(map(str, value.shape))}"
 
 
