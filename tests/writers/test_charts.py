@@ -160,7 +160,7 @@ def test_a_score_of_very_many_classes_is_one_chart_of_its_distribution(is_named,
     if charts == 1:
         assert found["eval/by_class/f1"].counts.sum() == count
     jm.writers.Console(file=(file := io.StringIO())).write(record)
-    assert file.getvalue().count("by_class/f1") == (charts if is_named else 1)
+    assert file.getvalue().count("by_class/f1") == 1
 
 
 def test_many_keys_that_only_share_a_parent_keep_their_curves():
