@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -146,7 +146,7 @@ class _Watcher:
             for name, tree in given.items()
             if tree is not None
         }
-        outline = tuple(_Outline.of(leaf) for leaf in trees["grad"])
+        outline = tuple(trees["grad"])
         if not outline:
             return
         untracked = set(self.axes) - tracked_axes(self.axes)
@@ -156,39 +156,25 @@ class _Watcher:
         def tap(values: dict[str, Any], **options: Any) -> None:
             tap_with(self.key, functools.reduce(Masked, flags, values), watched=watched, **options)
 
-        for shape, values in self._norms(trees):
-            # By default, a key that the user has declared keeps its metric.
-            tap(
-                values,
-                metric=with_shape(self.over, shape) if shape or self.over is not _MEAN else None,
-            )
+        taps: dict[tuple, dict[str, Any]] = collections.defaultdict(dict)
+        for (name, path), norm in subtrees.norms(trees, self.axes, self.layer_axes or ()).items():
+            # A tap has one metric, and so one shape. `locate` names the first that is not finite,
+            # so gradients go ahead of what is computed from them, and subtrees ahead of totals.
+            shape = jax.tree.leaves(norm)[0].shape
+            taps[name != "grad_norm", path == TOTAL, shape][f"{name}/{path}"] = norm
+        for (*_, shape), values in sorted(taps.items()):
+            is_default = self.over is _MEAN and not shape  # a declared key then keeps its metric
+            tap(values, metric=None if is_default else with_shape(self.over, shape))
         for name, leaves in trees.items() if self.histograms else ():
-            for leaf in leaves:
-                sizes = jnp.abs(leaf.array).astype(float_dtype())
+            for leaf, array in leaves.items():
+                sizes = jnp.abs(array).astype(float_dtype())
                 exponents = jnp.log10(jnp.maximum(sizes, np.finfo(sizes.dtype).tiny))
                 targets = (f"{name}_log10/{path}" for path in (TOTAL, leaf.subtree) if path)
                 tap(dict.fromkeys(targets, exponents), metric=_LOG10, copies=leaf.copies)
 
-    def _norms(self, trees: dict[str, list[Leaf]]) -> list[tuple[tuple[int, ...], dict[str, Any]]]:
-        """The values of each tap, and their shape: a tap has one metric, and so one shape."""
-        norms = subtrees.norms(trees, self.axes, self.layer_axes or ())
-        taps: dict[tuple, dict[str, Any]] = collections.defaultdict(dict)
-        for name, found in norms.items():
-            for path, norm in found.items():
-                # `locate` names the first tap that is not finite, so gradients go ahead of what is
-                # computed from them, and subtrees ahead of totals.
-                values = taps[name != "grad", path == TOTAL, norm.shape]
-                values[f"{name}_norm/{path}"] = norm
-                size = norms.get("param", {}).get(path)
-                if name == "update" and size is not None:
-                    # A bias that starts at 0 must not make a healthy run report non-finite values.
-                    ratio = norm / jnp.where(size == 0, 1, size)
-                    values[f"update_ratio/{path}"] = Masked(ratio, size != 0)
-        return [(shape, values) for (*_, shape), values in sorted(taps.items())]
-
     def _check_shards(
         self,
-        outline: Sequence["_Outline"],
+        outline: Sequence[Leaf],
         untracked: set[Hashable],
         inputs: Sequence[tuple[tuple[int, ...], PartitionSpec]],
     ) -> None:
@@ -216,16 +202,3 @@ class _Watcher:
                     "mesh axis along which they do as layer_axis_name, or layer_axis_name=() if "
                     "each holds a part of every layer."
                 )
-
-
-class _Outline(NamedTuple):
-    """A `Leaf` without its tracer, which a tap would outlive."""
-
-    subtree: str
-    shape: tuple[int, ...]
-    layer_axis: int | None
-    copies: Axes
-
-    @classmethod
-    def of(cls, leaf: Leaf) -> "_Outline":
-        return cls(leaf.subtree, leaf.array.shape, leaf.layer_axis, leaf.copies)

@@ -1,10 +1,12 @@
 """The parts of a parameter tree that `watch` gives keys, and their norms.
 
-Each array is read once, for its own norm, and XLA joins that pass to the optimizer's. The norms of
-all subtrees then come from one small table, so their cost does not grow with their number.
+A parameter, its gradient and its update share one pass for their sums of squares, which XLA joins
+to the optimizer's own on a GPU. Small arrays would cost a kernel each, so those of one shape are
+stacked first. The norms of all subtrees then come from one small table, with one collective.
 """
 
 import collections
+import functools
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,20 +18,29 @@ from jax import lax
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import unsharded, varying_axes
-from jaxmetrics.core.exact import power_of_two_below
+from jaxmetrics.core.reductions import Operands, reduce_all
+from jaxmetrics.core.reductions.operands import Squares
+from jaxmetrics.engine.group import MOST_STACKED
+from jaxmetrics.engine.values import Masked
 from jaxmetrics.taps.meshes import tracked_axes
-from jaxmetrics.taps.models.norms import _on_device
 
 TOTAL = "total"
 
 Axes = tuple[Hashable, ...]
+Key = tuple[str, str]  # a name, such as "grad_norm", and a subtree
 
 
 class Leaf(NamedTuple):
+    """What is known of an array. It holds no tracer, since a tap outlives those."""
+
+    path: str
     subtree: str  # the path of its key, or "" if it counts only in the total
-    array: jax.Array
+    shape: tuple[int, ...]
     layer_axis: int | None
     copies: Axes  # mesh axes along which the devices are known to hold the same array
+
+
+Arrays = dict[Leaf, jax.Array]
 
 
 def first_branching(tree: Any) -> int:
@@ -38,12 +49,12 @@ def first_branching(tree: Any) -> int:
     return next((depth for depth, parts in enumerate(levels, 1) if len(set(parts)) > 1), 1)
 
 
-def leaves_of(tree: Any, depth: int, stacked: Mapping[str, int], axes: Axes) -> list[Leaf]:
+def leaves_of(tree: Any, depth: int, stacked: Mapping[str, int], axes: Axes) -> Arrays:
     arrays, tracked = _floats(tree), tracked_axes(axes) if axes else set()
     # A stacked subtree has a key of its own, so none of its parents can have one.
     taken = {"", *(parent for name in stacked for parent in keys.parents(name))}
     stacks: dict[str, list[Leaf]] = {name: [] for name in stacked}
-    leaves = []
+    leaves = {}
     for path, array in arrays.items():
         stack = next((name for name in (path, *keys.parents(path)) if name in stacked), None)
         parts = path.split("/")
@@ -55,44 +66,77 @@ def leaves_of(tree: Any, depth: int, stacked: Mapping[str, int], axes: Axes) -> 
                 "that name. Rename it, or pass depth=0."
             )
         copies = tuple(x for x in axes if x in tracked - varying_axes(array))
-        leaves.append(Leaf(subtree, array, stacked[stack] if stack else None, copies))
+        leaf = Leaf(path, subtree, array.shape, stacked[stack] if stack else None, copies)
+        leaves[leaf] = array
         if stack:
-            stacks[stack].append(leaves[-1])
+            stacks[stack].append(leaf)
     for name, members in stacks.items():
         _check_stack(name, stacked[name], members, list(arrays))
     return leaves
 
 
-def norms(
-    trees: Mapping[str, Sequence[Leaf]], axes: Axes, layer_axes: Axes
-) -> dict[str, dict[str, jax.Array]]:
-    """For each tree, the norm of each subtree and of the whole.
+def norms(trees: Mapping[str, Arrays], axes: Axes, layer_axes: Axes) -> dict[Key, Any]:
+    """The norm of each subtree of each tree and of its whole, and the ratios of update to param.
 
     Args:
         axes: The mesh axes along which arrays may be sharded.
         layer_axes: Those of them along which the devices hold different layers.
     """
+    leaves = tuple((name, leaf) for name in trees for leaf in trees[name])
+    return _norms(leaves, axes, layer_axes, [trees[name][leaf] for name, leaf in leaves])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # `jax_debug_infs` then sees only the result
+def _norms(
+    leaves: Sequence[tuple[str, Leaf]], axes: Axes, layer_axes: Axes, arrays: Sequence[jax.Array]
+) -> dict[Key, Any]:
+    batches = collections.defaultdict(list)
+    for at, ((_, leaf), array) in enumerate(zip(leaves, arrays, strict=True)):
+        kind = jax.typeof(array) if array.size <= MOST_STACKED else (leaf.path, leaf.shape)
+        batches[kind, leaf.layer_axis, leaf.copies].append(at)
     pieces, count = [], 0
-    members = collections.defaultdict(list)  # for each key, where its arrays' norms will lie
-    for name, leaves in trees.items():
-        for leaf in leaves:
-            pieces.append(_own_part(leaf, layer_axes))
-            members[name, leaf.subtree].append(
-                count + np.arange(pieces[-1].size).reshape(pieces[-1].shape)
-            )
-            count += pieces[-1].size
-    rows: list[np.ndarray] = []
+    members = collections.defaultdict(list)  # for each subtree, where its arrays are in the pieces
+    for batch in batches.values():
+        squares = _own_part([arrays[at] for at in batch], leaves[batch[0]][1], layer_axes)
+        positions = count + np.arange(squares[0].size).reshape(squares.shape[1:])
+        for (name, leaf), position in zip((leaves[at] for at in batch), positions, strict=True):
+            members[name, leaf.subtree].append(position)
+        pieces.append(squares.reshape(len(squares), -1))
+        count += positions.size
+
+    rows: list[np.ndarray] = []  # for each subtree or layer of one, the positions to add up
     places, wholes = {}, collections.defaultdict(list)
     for (name, subtree), each in members.items():
-        places[name, subtree] = slice(len(rows), len(rows) + each[0].size), each[0].shape
-        wholes[name] += range(len(rows), len(rows) + each[0].size)
+        places[name, subtree] = len(rows) + np.arange(each[0].size).reshape(each[0].shape)
+        wholes[name] += list(places[name, subtree].flat)
         rows += list(np.reshape(each, (len(each), -1)).T)
-    parts = _combined(jnp.hstack(pieces), rows, axes)
-    totals = _combined(parts, list(wholes.values()), ())
-    found = {name: {TOTAL: total} for name, total in zip(wholes, totals, strict=True)}
-    for (name, subtree), (place, shape) in places.items():
-        if subtree:
-            found[name][subtree] = parts[place].reshape(shape)
+    places |= {(name, TOTAL): np.array(len(rows) + at) for at, name in enumerate(wholes)}
+    parts = _added(jnp.concatenate(pieces, axis=1), rows)
+    parts = lax.psum(parts, axes) if axes else parts
+    squares = jnp.concatenate([parts, _added(parts, list(wholes.values()))], axis=1)
+    return _by_key(Squares(*squares).root(), places)
+
+
+def _by_key(roots: jax.Array, places: Mapping[Key, np.ndarray]) -> dict[Key, Any]:
+    def part(vector: jax.Array, place: np.ndarray) -> jax.Array:
+        start = int(place.min(initial=len(vector)))
+        return vector[start : start + place.size].reshape(place.shape)
+
+    found: dict[Key, Any] = {
+        (f"{name}_norm", subtree): part(roots, place)
+        for (name, subtree), place in places.items()
+        if subtree
+    }
+    paired = [x for name, x in places if x and name == "update" and ("param", x) in places]
+    partners = np.arange(len(roots))
+    for subtree in paired:
+        partners[places["update", subtree]] = places["param", subtree]
+    # A bias that starts at 0 must not make a healthy run report non-finite values.
+    sizes = roots[partners]
+    ratios, has_size = roots / jnp.where(sizes == 0, 1, sizes), sizes != 0
+    for subtree in paired:
+        place = places["update", subtree]
+        found["update_ratio", subtree] = Masked(part(ratios, place), part(has_size, place))
     return found
 
 
@@ -106,7 +150,7 @@ def _floats(tree: Any) -> dict[str, jax.Array]:
 
 
 def _check_stack(name: str, axis: int, members: Sequence[Leaf], paths: Sequence[str]) -> None:
-    shapes = sorted({leaf.array.shape for leaf in members})
+    shapes = sorted({leaf.shape for leaf in members})
     sizes = {shape[axis] if -len(shape) <= axis < len(shape) else None for shape in shapes}
     if not any(keys.is_under(path, name) for path in paths):
         hint = keys.suggestion(name, {x for path in paths for x in (path, *keys.parents(path))})
@@ -120,29 +164,38 @@ def _check_stack(name: str, axis: int, members: Sequence[Leaf], paths: Sequence[
         )
 
 
-def _own_part(leaf: Leaf, layer_axes: Axes) -> jax.Array:
-    """The norm of what this device adds to an array, or to each of its layers."""
-    array = lax.stop_gradient(leaf.array)
-    is_stacked = leaf.layer_axis is not None
-    array = jnp.moveaxis(array, leaf.layer_axis, 0) if is_stacked else array
-    norm = unsharded(_on_device([array], int(is_stacked)))
-    if leaf.copies:
-        norm = jnp.where(lax.axis_index(leaf.copies) == 0, norm, 0)
-    cut = tuple(axis for axis in layer_axes if axis not in leaf.copies)
-    if is_stacked and cut:
-        is_mine = jnp.arange(lax.axis_size(cut)) == lax.axis_index(cut)
-        norm = jnp.where(is_mine[:, None], norm, 0).ravel()
-    return norm
+def _own_part(arrays: Sequence[jax.Array], first: Leaf, layer_axes: Axes) -> jax.Array:
+    """What this device adds to the `Squares` of some leaves: `[scales, leaves, *layers]`."""
+    squares = unsharded(_squares(arrays, first.layer_axis))
+    if first.copies:
+        squares = jnp.where(lax.axis_index(first.copies) == 0, squares, 0)
+    cut = tuple(axis for axis in layer_axes if axis not in first.copies)
+    if first.layer_axis is None or not cut:
+        return squares
+    is_mine = jnp.arange(lax.axis_size(cut)) == lax.axis_index(cut)
+    return jnp.where(is_mine[:, None], squares[:, :, None], 0).reshape(*squares.shape[:2], -1)
 
 
-def _combined(norms: jax.Array, rows: Sequence[Sequence[int]], axes: Axes) -> jax.Array:
-    """For each row of positions, the norm of those norms on all devices along `axes`."""
+@functools.partial(jax.jit, static_argnums=1)  # so that layers of one shape are traced once
+def _squares(arrays: Sequence[jax.Array], layer_axis: int | None) -> jax.Array:
+    rank, is_small = arrays[0].ndim, arrays[0].size <= MOST_STACKED
+    summed = [axis for axis in range(rank) if layer_axis not in (axis, axis - rank)]
+
+    def operands(arrays: Sequence[jax.Array]) -> Operands:
+        return Operands(squares=[jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays])
+
+    if is_small:
+        axes = tuple(axis + 1 for axis in (*summed, rank))
+        found = reduce_all(operands, [jnp.stack(arrays)[..., None]], axes).squares
+    else:
+        found = reduce_all(operands, arrays, None if layer_axis is None else tuple(summed)).squares
+    each = [jnp.stack([jnp.asarray(total) for total in squares]) for squares in found]
+    return each[0] if is_small else jnp.stack(each, axis=1)
+
+
+def _added(squares: jax.Array, rows: Sequence[Sequence[int]]) -> jax.Array:
+    """At each scale, the sum of the squares at each row of positions."""
     positions = np.full((len(rows), max(map(len, rows))), -1)
     for padded, row in zip(positions, rows, strict=True):
         padded[: len(row)] = row
-    table = jnp.where(positions < 0, 0, norms[np.maximum(positions, 0)])
-    # Squares of the norms themselves could overflow or vanish.
-    largest = table.max(1)
-    unit = power_of_two_below(lax.pmax(largest, axes) if axes else largest)
-    squares = jnp.square(table / unit[:, None]).sum(1)
-    return jnp.sqrt(lax.psum(squares, axes) if axes else squares) * unit
+    return jnp.where(positions < 0, 0, squares[:, np.maximum(positions, 0)]).sum(-1)
