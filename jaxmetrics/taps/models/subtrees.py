@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.axes import unsharded, varying_axes
+from jaxmetrics.core.axes import most_shards, unsharded, varying_axes
 from jaxmetrics.core.reductions import Operands, reduce_all
 from jaxmetrics.core.reductions.operands import Squares
 from jaxmetrics.engine.group import MOST_STACKED
@@ -178,19 +178,20 @@ def _own_part(arrays: Sequence[jax.Array], first: Leaf, layer_axes: Axes) -> jax
 
 @functools.partial(jax.jit, static_argnums=1)  # so that layers of one shape are traced once
 def _squares(arrays: Sequence[jax.Array], layer_axis: int | None) -> jax.Array:
-    rank, is_small = arrays[0].ndim, arrays[0].size <= MOST_STACKED
-    summed = [axis for axis in range(rank) if layer_axis not in (axis, axis - rank)]
+    def summed(arrays: Sequence[jax.Array], kept: int) -> list[jax.Array]:
+        arrays = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays]
+        axes = tuple(range(kept, arrays[0].ndim)) if kept else None
+        found = reduce_all(lambda x: Operands(squares=x), arrays, axes).squares
+        return [jnp.stack([jnp.asarray(total) for total in squares]) for squares in found]
 
-    def operands(arrays: Sequence[jax.Array]) -> Operands:
-        return Operands(squares=[jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays])
-
-    if is_small:
-        axes = tuple(axis + 1 for axis in (*summed, rank))
-        found = reduce_all(operands, [jnp.stack(arrays)[..., None]], axes).squares
-    else:
-        found = reduce_all(operands, arrays, None if layer_axis is None else tuple(summed)).squares
-    each = [jnp.stack([jnp.asarray(total) for total in squares]) for squares in found]
-    return each[0] if is_small else jnp.stack(each, axis=1)
+    kept = int(layer_axis is not None)
+    arrays = [x if layer_axis is None else jnp.moveaxis(x, layer_axis, 0) for x in arrays]
+    if arrays[0].size > MOST_STACKED:
+        return jnp.stack(summed(arrays, kept), axis=1)
+    stack = jnp.stack(arrays)[..., None]
+    if most_shards(stack) == 1:  # a CPU sums one long axis four times as fast
+        stack = lax.collapse(stack, kept + 1)
+    return summed([stack], kept + 1)[0]
 
 
 def _added(squares: jax.Array, rows: Sequence[Sequence[int]]) -> jax.Array:
