@@ -128,10 +128,8 @@ class Scoring:
             elif self.score == "best":  # a later divergence does not undo a good checkpoint
                 score = best.reduce(final)
             else:
-                is_sound = np.isfinite(final).all() and not _diverged(
-                    curve, skipped[skipped <= end]
-                )
-                score = final.mean() if is_sound else math.nan
+                has_diverged = _diverged(curve, skipped[skipped <= end])
+                score = final.mean() if np.isfinite(final).all() and not has_diverged else math.nan
             curve_mean, missing = _curve_mean(drawn, floor)
             nonfinite = first_nonfinite(run.log.curves)
             scored.append(

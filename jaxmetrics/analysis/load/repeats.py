@@ -57,6 +57,13 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
     return settled
 
 
+def in_step_order(curve: Curve) -> Curve:
+    """One curve as `without_repeats` leaves it by default."""
+    if (curve[0][1:] > curve[0][:-1]).all():
+        return curve
+    return _joined(_last_attempts(curve) if _starts_again(curve[0]) else curve, "mean")
+
+
 def _joined(curve: Curve, how: Repeats | Literal["sum"]) -> Curve:
     if (curve[0][1:] > curve[0][:-1]).all():
         return curve

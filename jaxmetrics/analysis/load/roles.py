@@ -16,6 +16,7 @@ _GOALS = words_in(
 _LOSSES = words_in("loss losses perplexity ppl error err mse rmse mae nll xent ce bpb bpc wer cer")
 # With one of these, a key is a detail of a goal or a loss, such as `return/std` or `loss_scale`.
 _DETAILS = words_in("count sum var std min max nonzero nonfinite dropped per scale coef grad grads")
+_DETAILS |= words_in("rms zeros param params update")
 _TIMINGS = words_in("second seconds time fps sps")
 
 # Beside losses, these are better when lower.
@@ -31,7 +32,7 @@ def role_of(key: str) -> int:
     words = words_in(key)
     if words & _TIMINGS:
         return TIMING
-    if words & _DETAILS:
+    if words & _DETAILS or "/output/" in key:  # a model's head may be called `score`
         return OTHER
     return LOSS if words & _LOSSES else GOAL if words & _GOALS else OTHER
 

@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
+from jaxmetrics.results.diagnosis.rules import Finding
+from jaxmetrics.results.diagnosis.run import Diagnosis, nonfinite_finding
 from jaxmetrics.results.record import SEED
 from jaxmetrics.runs.finding import Source
-from jaxmetrics.runs.logs import Curve, Log, empty_log
+from jaxmetrics.runs.logs import Curve, Log, empty_log, first_nonfinite
 
 NO_POINTS: Curve = np.empty(0, np.int64), np.empty(0)
 JOB_SEED = "job_seed"  # the config entry for a job's seed, where each of its runs has its own too
@@ -48,6 +50,15 @@ class LoadedRun:
     def settings(self) -> frozenset[str]:
         """Its own entries, apart from the seeds."""
         return frozenset(name for name in self.own_entries if not is_seed(name))
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """What went wrong in it, earliest first."""
+        found = Diagnosis().add_curves(self.log.curves)
+        if nonfinite := first_nonfinite(self.log.curves):
+            place = dict(self.log.first_nonfinite).get(nonfinite.step)
+            found.append(nonfinite_finding(*nonfinite, place, self.log.curves))
+        return sorted(found, key=lambda finding: finding.step)
 
     @property
     def last_step(self) -> int:

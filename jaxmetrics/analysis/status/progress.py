@@ -8,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmetrics.analysis.load.loading import cause_of
+from jaxmetrics.analysis.load.repeats import in_step_order
 from jaxmetrics.analysis.load.roles import is_lower_better
 from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun
 from jaxmetrics.core.keys import NONFINITE, is_under
+from jaxmetrics.results.diagnosis.rules import Finding
+from jaxmetrics.results.diagnosis.run import Diagnosis
 from jaxmetrics.results.layers import in_number_order
 from jaxmetrics.runs.logs import (
     EARLIEST_DATE,
@@ -53,11 +56,13 @@ class Progress:
         self._values: dict[str, float] = {}
         self._nonfinite: NonFinite | None = None
         self._place: tuple[int, str] | None = None
+        self._diagnosis = Diagnosis()
+        self._finding: Finding | None = None  # the first, apart from non-finite values
         self._recent: Curve = NO_POINTS  # the step and the time of the last few moments
         self._speed, self._usual_gap = math.nan, 0.0
 
-    def add(self, log: Log) -> None:
-        """Takes the records that follow those it already has."""
+    def add(self, log: Log, findings: Sequence[Finding] | None = None) -> None:
+        """Takes the records that follow those it already has, and their findings if known."""
         steps, times = log.times
         if not steps.size:
             return
@@ -70,6 +75,11 @@ class Progress:
         found = [self._nonfinite, first_nonfinite(log.curves)]
         self._nonfinite = min(filter(None, found), default=None)
         self._place = self._place or next(iter(log.first_nonfinite), None)
+        if self._finding is None:
+            if findings is None:
+                curves = {key: in_step_order(curve) for key, curve in log.curves.items()}
+                findings = self._diagnosis.add_curves(curves)
+            self._finding = next((each for each in findings if each.kind != "nonfinite"), None)
         is_timed = np.isfinite(times)
         self._recent = _last_moments(
             np.append(self._recent[0], steps[is_timed]), np.append(self._recent[1], times[is_timed])
@@ -99,6 +109,9 @@ class Progress:
             step, place = self._place
             is_then = self._nonfinite and self._nonfinite.step == step
             parts.append(f"first non-finite tap{f' by step {step:,}' * (not is_then)}: {place}")
+        if self._finding:
+            is_later = self._nonfinite and self._nonfinite.step < self._finding.step
+            parts.insert(len(parts) if is_later else 0, self._finding.text)
         return parts
 
 

@@ -52,9 +52,9 @@ def read_status(
         - `steps_per_second`: its speed over the last 100 reports or so. The pause before a restart
           does not count.
         - `silent_seconds`: the time since its newest record, or since it was restarted.
-        - `problem`: empty, or the first key that was non-finite and the step. It includes the place
-          that `collect(locate=True)` found. For a failed run it has the exception, and if the log
-          cannot be read, it says why.
+        - `problem`: empty, or the first finding of `diagnose`, and the first key that was
+          non-finite, with the step and the place that `collect(locate=True)` found. For a failed
+          run it has the exception, and if the log cannot be read, it says why.
         - The newest value of each of `keys`. It is NaN if the run has none, or has had only
           non-finite ones since. A key that is named like a column above becomes `results/<key>`.
 
@@ -134,7 +134,7 @@ def status_of_loaded(runs: Sequence[LoadedRun]) -> list[Status]:
     rows = []
     for run in runs:
         progress = Progress()
-        progress.add(run.log)
+        progress.add(run.log, run.findings)
         try:
             outcome = run.source and _outcome_of(run.source)
         except UNREADABLE:  # the log was read, so it can be shown without its state
