@@ -51,12 +51,11 @@ def copied(results: Any, kinds: Any = None, edges: Any = None) -> Flat:
 
 def on_host(kept: Flat, count_nonfinite: bool = False) -> Flat:
     """Waits for JAX arrays, applies masks, and turns single numbers into Python's."""
-    reserved = [key for key in kept if key[0] == "_"]
-    for key, result in list(kept.items()):
-        if type(result) is float and math.isfinite(result):  # the usual case
-            continue
+    others = {k: x for k, x in kept.items() if type(x) is not float or not math.isfinite(x)}
+    counted = [key for key in kept if key[0] == "_"] if others else []
+    for key, result in others.items():
         count = _nonfinite(value_of(result)) if count_nonfinite and key[0] != "_" else 0
-        if count and not any(keys.overlap(keys.join(keys.NONFINITE, key), x) for x in reserved):
+        if count and not any(keys.overlap(keys.join(keys.NONFINITE, key), x) for x in counted):
             kept[keys.join(keys.NONFINITE, key)] = count
         if type(result) is not Result:
             kept[key] = _plain(result)

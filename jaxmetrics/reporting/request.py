@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,7 +38,7 @@ class Request:
     against: tuple[str, ...] = ()
     kinds: dict[str, Kind] = dataclasses.field(default_factory=dict)
     axes: Axes = ()
-    curves: Hashable = None  # equal for reports of the same keys
+    curves: int = 0  # equal for reports of the same keys
 
 
 def request_for(
@@ -63,7 +63,7 @@ def request_for(
         others,
         _checked_kinds(metrics, kinds) if kinds else {},
         axes,
-        (checked_prefix(prefix), *layouts_of(metrics)),
+        hash((checked_prefix(prefix), *layouts_of(metrics))),
     )
 
 

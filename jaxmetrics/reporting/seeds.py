@@ -127,11 +127,13 @@ class Collisions:
 
     def in_call(self, curves: Hashable, identity: Identity, step: int) -> Identity:
         """The identity, set apart once its curves start again, as `lax.map`'s next batch does."""
-        new = _Start(step)
-        start = self._starts.setdefault((curves, identity.id), new)
-        if step > start.step:
+        key = curves, identity.id
+        start = self._starts.get(key)
+        if start is None:
+            start = self._starts[key] = _Start(step)
+        elif step > start.step:
             start.has_advanced = True
-        elif start is not new and (identity.is_numbered or start.has_advanced):
+        elif identity.is_numbered or start.has_advanced:
             start.step, start.has_advanced, start.repeats = step, False, start.repeats + 1
             if not self._has_repeated:
                 self._has_repeated = True

@@ -83,6 +83,8 @@ def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:
 
 def with_no_data_marked(values: dict[str, Any]) -> dict[str, Any]:
     """Flat values for a user, whose NaNs `count_nonfinite` will pass over if they come back."""
+    if set(map(type, values.values())) <= {float, int} and not math.isnan(sum(values.values())):
+        return values
     return {key: x if type(x) is float and x == x else _marked(x) for key, x in values.items()}
 
 

@@ -6,6 +6,7 @@ and `flat_of` convert between the two, and nothing else needs to know of both.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
@@ -24,6 +25,8 @@ SEED = "seed"  # the config entry that comparisons pool over
 
 def run_id(run: Run, run_config: Mapping[str, Any]) -> RunId:
     """What a run is known by: `run`, and its own config's items, sorted and as they compare."""
+    if not run_config:
+        return run, ()
     return run, tuple(sorted((name, comparable(value)) for name, value in run_config.items()))
 
 
@@ -34,8 +37,11 @@ def comparable(value: Any) -> Any:
     """
     if isinstance(value, list | tuple):
         return tuple(map(comparable, value))
-    if not isinstance(value, float):
-        return value
+    return _as_float32(value) if isinstance(value, float) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_float32(value: float) -> float | str:
     with np.errstate(over="ignore"):
         rounded = float(str(np.float32(value)))
     if math.isnan(rounded):

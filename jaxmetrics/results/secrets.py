@@ -34,7 +34,7 @@ _IN_TEXT = [
         r"[?&](?:key|sig|[\w-]{0,16}signature)=(?P<secret>[^\s&'\"]+)",
         r"\b(?:authorization\W{1,4}\w+|bearer)\ (?P<secret>[\w.~+/=-]{8,})",
         rf"{_NAME}['\"]?\ ?[=:]\ ?b?(?P<quote>['\"])(?P<secret>.{{1,8192}}?)(?P=quote)",
-        rf"(?:{_NAME}(?:\ ?=\ ?|:\ ?|%3D)|--[\w-]{{0,40}}{_NAME}\ |--token[\ =])"
+        rf"(?:{_NAME}(?:\ ?=\ ?|:\ ?|%3D)|(?<!-)--[\w-]{{0,40}}{_NAME}\ |--token[\ =])"
         r"(?!(?:none|true|false)\b|b?['\"]|-)(?P<secret>[^\s,;&'\")}]+)",
         r"\b(?P<secret>(?:hf|gh[pousr])_[a-z0-9]{30,}|sk-[\w-]{32,})",
     )

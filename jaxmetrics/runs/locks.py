@@ -21,6 +21,15 @@ _PATIENCE_SECONDS = 0.2  # a third process may hold a dead one's lock, just to t
 _counting = threading.Lock()
 
 
+def _after_fork() -> None:
+    global _counting
+    _counting = threading.Lock()  # a thread that the child lacks may have held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 class RunInUseError(PermissionError):
     """Another process writes the run."""
 

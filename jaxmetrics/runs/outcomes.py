@@ -43,7 +43,7 @@ class StoredOutcome(NamedTuple):
     Attributes:
         time: When the run entered its state, in Unix seconds.
         error: For a failed run, its exception, if that is known.
-        job: A random name, which the runs that one job wrote last have in common.
+        job: A name that the runs that one job wrote last have in common.
     """
 
     state: State

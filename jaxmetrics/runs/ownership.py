@@ -66,7 +66,6 @@ class Ownership:
                     self._lock = Lock(self._folder, is_subfolder)
                 else:
                     self.claim = Claim(self._folder)
-            self._job = min(self._job, job)  # the same in each run, whichever writer came first
             self._writers.add(writer)
 
     def check(self) -> None:

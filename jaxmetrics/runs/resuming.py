@@ -19,7 +19,8 @@ from typing import BinaryIO, NamedTuple
 
 from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, is_under
 from jaxmetrics.results.record import Record
-from jaxmetrics.results.text import printable
+from jaxmetrics.results.text import encodable, printable
+from jaxmetrics.results.writable import results_of
 from jaxmetrics.runs import storage
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.log_files import LogFile
@@ -114,8 +115,12 @@ class Reached:
         step = training_step(record)
         if step > self.furthest:
             return {}
-        related = (stored for key in record.kinds for stored in self._related_to(key))
-        return {stored: self.steps[stored] for stored in related if self.steps[stored] >= step}
+
+        def repeated(keys: Iterable[str]) -> dict[str, float]:
+            related = (stored for key in keys for stored in self._related_to(key))
+            return {stored: self.steps[stored] for stored in related if self.steps[stored] >= step}
+
+        return repeated(record.kinds) and repeated(_written_keys(record))
 
     def _of(self, key: str) -> float:
         return self.steps.get(key, KEEP)
@@ -183,6 +188,17 @@ def _move(files: Sequence[StoredFile], chosen: Callable[[Piece], Collection[str]
 
 def _pieces(files: Sequence[StoredFile]) -> Iterator[Piece]:
     return (piece for file in files for piece in file.pieces())
+
+
+def _written_keys(record: Record) -> list[str]:
+    """The keys with a value, or a non-finite one. An evaluation may have empty keys of training."""
+    with_data = {key for key, _ in results_of(record)}
+    return [
+        key
+        for key in record.kinds
+        if encodable(key) in with_data
+        or any(f"{NONFINITE}/{name}" in with_data for name in _with_parents(key))
+    ]
 
 
 def _with_parents(key: str) -> Iterator[str]:

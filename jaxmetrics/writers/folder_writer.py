@@ -9,12 +9,10 @@ training and of evaluation do, so they share the open log. The files themselves 
 import abc
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 import os
 import threading
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -24,7 +22,7 @@ from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.runs import configs, resuming
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
-from jaxmetrics.runs.folders import RunFolders
+from jaxmetrics.runs.folders import RunFolders, digest
 from jaxmetrics.runs.log_files import LocalLogFile, LogFile, Opener
 from jaxmetrics.runs.outcomes import Failure
 from jaxmetrics.runs.ownership import Ownership, end_before_first_record, ownership_of
@@ -90,6 +88,7 @@ class FolderWriter(abc.ABC):
         self._upload_seconds = upload_seconds
         self._runs: dict[RunId, _Run] = {}
         self._judges: dict[RunId, OtherConfig] = {}
+        self._job = ""
         self._outcome: Outcome | None = None
         self._error: Failure | None = None
         self._has_told_of_repeats = False
@@ -137,10 +136,6 @@ class FolderWriter(abc.ABC):
     def _append(self, log: LogFile, record: Record) -> None:
         """Adds a record to its run's log."""
 
-    @functools.cached_property
-    def _job(self) -> str:
-        return uuid.uuid4().hex[:16]
-
     def _log_file(self, file: Location, *, is_text: bool) -> LogFile:
         if not isinstance(file, Url):
             return LocalLogFile(file, may_exist=is_text)
@@ -149,6 +144,8 @@ class FolderWriter(abc.ABC):
         return RemoteLogFile(file, claim, self._upload_seconds, is_text=is_text)
 
     def _start(self, known_as: RunId, first: Record) -> _Run:
+        # The writers of one Reporter get the same first record, and so the same name for the job.
+        self._job = self._job or digest(f"{os.getpid()} {first.time}")
         folder = self._folders.of(known_as)
         ownership, resume_step = ownership_of(folder), self._resume_step
         changes = patiently(folder, lambda: configs.changes_by(folder, first))
@@ -185,9 +182,9 @@ class FolderWriter(abc.ABC):
 
     def _make_way(self, run: _Run, log: LogFile, record: Record) -> None:
         """Updates the rest of the run's folder for a record."""
-        repeated = run.earlier.repeated_by(record)
+        step, repeated = training_step(record), run.earlier.repeated_by(record)
         if not run.leads:
-            is_past_the_end = training_step(record) > run.earlier.furthest
+            is_past_the_end = step > run.earlier.furthest
             run.leads = bool(repeated) or is_past_the_end or self._resume_step is not None
             if run.leads:
                 run.ownership.mark_open()
@@ -196,11 +193,12 @@ class FolderWriter(abc.ABC):
         if repeated:
             run.ownership.check()
             resuming.supersede_repeated(self._format.files_of(log), run.earlier, record)
-            if self._resume_step is None and not self._has_told_of_repeats:
+            is_expected = self._resume_step is not None and step >= self._resume_step
+            if not (is_expected or self._has_told_of_repeats):
                 self._has_told_of_repeats = True
                 warnings.warn(
                     f"{without_secrets(str(run.folder))} already has {min(repeated)!r} from step "
-                    f"{training_step(record)} on. This job's values take the place of such earlier "
+                    f"{step} on. This job's values take the place of such earlier "
                     "ones, which move to the files with 'superseded' in their names.",
                     stacklevel=1,
                 )

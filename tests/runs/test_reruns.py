@@ -100,6 +100,12 @@ def test_second_attempt_stands_alone(tmp_path, resume_step):
         assert found == {"loss": [(0, 2), (1, 2)], "each/0": points, "each/1": points}
 
 
+def test_rerun_that_is_nan_shows_none_of_the_earlier_values(tmp_path):
+    job(tmp_path, range(3), loss=1)
+    job(tmp_path, range(2), loss=np.nan)
+    assert list(jm.read_run(tmp_path)) == ["_nonfinite/loss"]
+
+
 def test_rerun_replaces_the_place_of_a_nan_and_the_copies_for_other_axes(name, tmp_path):  # noqa: F811
     place = {"_nonfinite/h": 1, "_first_nonfinite": {"key": "h", "call": 1, "loop": []}}
     for number, more in enumerate([place, {}]):
@@ -158,7 +164,7 @@ def test_other_experiment_that_starts_with_a_new_key_does_not_get_the_run(tmp_pa
 def test_late_evaluation_hides_no_value_config_or_failure(tmp_path, config):
     with contextlib.suppress(TypeError):
         job(tmp_path, [0, 1, 2, "bad"], {"lr": 0.1}, loss=1)
-    job(tmp_path, [1, 2], config, score=5)
+    job(tmp_path, [1, 2], config, score=5, **jm.summarize(jm.Metrics({"loss": jm.Mean()})))
     for read in READERS.values():
         assert read(tmp_path) == {"loss": [(0, 1), (1, 1), (2, 1)], "score": [(1, 5), (2, 5)]}
     stored = read_config(tmp_path)

@@ -117,3 +117,16 @@ def test_stored_run_with_a_secret_in_its_name_opens_and_resumes(tmp_path):
     shutil.copytree(folder, tmp_path / "api_key=other,seed=0")
     with pytest.raises(ValueError, match="differ only in a secret"):
         resume()
+
+
+@pytest.mark.slow
+def test_page_and_status_show_a_stored_runs_problems_but_not_its_secrets(tmp_path):
+    shutil.copytree(SAMPLE, runs := tmp_path / "runs")
+    with pytest.raises(OSError), jm.Reporter([jm.writers.Jsonl(runs, resume_step=2)]):
+        raise OSError(f"No answer from db://me:{SECRET}@host")
+    with jm.Reporter([jm.writers.Jsonl(runs)]) as reporter:
+        for step, loss in enumerate([1.0, float("nan")]):
+            reporter.write({"loss": loss}, step, config={"api_key": SECRET, "seed": 1})
+    for text in (jm.read_status(runs).to_csv(), jm.to_html(runs)):
+        assert SECRET not in text
+        assert "OSError: No answer from" in text
