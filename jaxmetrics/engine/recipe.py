@@ -64,8 +64,6 @@ class Missing(NamedTuple):
         # A reset takes no observations from a lifetime metric, so it lacks none that came before.
         is_partial = self.awaited > 0 if lifetime else self.awaited != 0
         xp = namespace(is_partial)
-        if xp is np and not is_partial.any():
-            return results
 
         def withhold(result: Array) -> Array:
             if not jnp.issubdtype(jnp.result_type(result), jnp.floating):
@@ -177,9 +175,11 @@ class Recipe:
 
     def read(self, arrays: Arrays) -> Reading:
         row = self.unpack(arrays)
-        missing = Missing.of(row.nonfinite)
-        results = missing.withheld(self.metric.compute(row.state), self.metric.lifetime)
-        return Reading(results, _with_stopped_counts(missing.skipped, results))
+        results, skipped = self.metric.compute(row.state), row.nonfinite
+        if _may_be_large(skipped):
+            missing = Missing.of(row.nonfinite)
+            results, skipped = missing.withheld(results, self.metric.lifetime), missing.skipped
+        return Reading(results, _with_stopped_counts(skipped, results))
 
     def _empty_row(self) -> Row:
         return Row(self.metric.init(), Count.zero(), Count.zero() if self.replicated else None)
@@ -205,10 +205,15 @@ def _skipped(feed: Feed, batch: Batch) -> Count:
     return Missing(skipped, sum(x.sum(dtype=np.uint32) for x in unmasked(feed.awaited))).stored()
 
 
+def _may_be_large(count: Count) -> bool:
+    """False if it is on the host and has no high word, which spares most reads some time."""
+    return isinstance(count.high, jax.Array) or bool(np.count_nonzero(count.high))
+
+
 def _with_stopped_counts(skipped: Count, results: object) -> Count:
     """`skipped`, and 1 for each count among the results that has stopped at an end of its range."""
     for part in jax.tree.leaves(results, lambda node: isinstance(node, Count | ResultType | Table)):
-        if isinstance(part, Count):
+        if isinstance(part, Count) and _may_be_large(part):
             own_axes = tuple(range(len(skipped.shape), len(part.shape)))
             skipped += Count.of(part.is_at_an_end().sum(own_axes, np.int32))
     return skipped

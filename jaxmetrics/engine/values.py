@@ -94,10 +94,9 @@ def _unwrap(outer: Feed) -> list[Feed]:
 def _as_feed(node: Masked | Weighted) -> Feed:
     if isinstance(node, Weighted):
         return Feed("", node.value, weights=(node.weight,))
-    counts = (node.skipped, node.awaited) if isinstance(node, Screened) else ()
-    return Feed(
-        "", node.value, (node.mask,), (), *(() if x is None else ((x, ()),) for x in counts)
-    )
+    counts = (node.skipped, node.awaited) if isinstance(node, Screened) else (None, None)
+    skipped, awaited = (() if each is None else ((each, ()),) for each in counts)
+    return Feed("", node.value, (node.mask,), skipped=skipped, awaited=awaited)
 
 
 def _inside(outer: Feed, key: str, inner: Feed) -> Feed:
