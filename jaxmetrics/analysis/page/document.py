@@ -5,7 +5,7 @@ import colorsys
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from urllib.parse import unquote
 
 import numpy as np
@@ -19,7 +19,7 @@ from jaxmetrics.analysis.output import Out, output_file
 from jaxmetrics.analysis.page.privacy import redactor
 from jaxmetrics.analysis.page.snapshots import Snapshots, snapshots_of
 from jaxmetrics.analysis.page.table import columns_of, table_keys
-from jaxmetrics.analysis.plot.layout import COLOURS, Panel, known_keys, lay_out
+from jaxmetrics.analysis.plot.layout import COLOURS, Panel, known_keys, lay_out, troubled_first
 from jaxmetrics.analysis.plot.notes import name_of
 from jaxmetrics.analysis.plot.view import Steps, View
 from jaxmetrics.analysis.status.progress import WORRYING, ranked, summary
@@ -84,7 +84,7 @@ def to_html(
     view, file = View(as_key(x), smooth, log, steps, interval), output_file(out)
     everyone = load_runs(runs, keep_unreadable=True)
     readable = load_runs(everyone)
-    snapshots = snapshots_of(readable, view)
+    snapshots = snapshots_of(troubled_first(readable), view)
     if keys is not None:
         keys, snapshots = _share_out(keys, known_keys(readable), snapshots)
     layout = lay_out(readable, view, keys=keys, by=by, task=task, for_page=True)
@@ -155,8 +155,8 @@ def _histogram_panels(snapshots: Snapshots, view: View, *, is_chosen: bool) -> l
     panels: list[Panel] = []
     for key in sorted(snapshots.histograms, key=in_number_order):
         is_shown = is_chosen or len(panels) < _HISTOGRAMS_SHOWN
-        if grids := snapshots.histograms[key]:
-            panels.append(Panel(Layered(key, (), ()), "", view.x_label, [], grids, [], is_shown))
+        grids = snapshots.histograms[key]
+        panels.append(Panel(Layered(key, (), ()), "", view.x_label, [], grids, [], is_shown))
     return panels
 
 
@@ -167,13 +167,14 @@ def _shared_notes(panels: Sequence[Panel]) -> list[str]:
 
 
 def _title(runs: list[LoadedRun]) -> str:
-    """The name of a lone run, or of the folder that holds all the runs."""
-    paths = [PurePath(str(run.source.files[0].parent)).parts for run in runs if run.source]
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
-    folder = Path(*(names[0] for names in shared))
+    """The name of a lone run, or of the runs' folder. One that the user did not give stays out."""
     if len(runs) == 1:
         return name_of(runs[0])
-    return unquote(folder.name) if folder.name and folder != Path.home() else "Training runs"
+    if not any(run.source and run.source.name == run.name for run in runs):
+        return "Training runs"
+    paths = [PurePath(str(run.source.files[0].parent)).parts for run in runs if run.source]
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return unquote(["Training runs", *(names[0] for names in shared)][-1])
 
 
 def _colour(number: int) -> str:

@@ -57,7 +57,8 @@ def snapshots_of(runs: Sequence[LoadedRun], view: View) -> Snapshots:
                     histograms[indexed(key, index)][step] = part
         cells = _MOST_CELLS // len(runs) // max(1, len(histograms))
         for key, by_step in histograms.items():
-            found.histograms[key] += filter(None, [_grid_of_bins(run, key, by_step, view, cells)])
+            if grid := _grid_of_bins(run, key, by_step, view, cells):
+                found.histograms[key].append(grid)
         for key, newest in tables.items():
             found.tables[key].append(Table(run, max(newest), _rows(newest[max(newest)])))
     return found

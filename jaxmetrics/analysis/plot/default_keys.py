@@ -8,7 +8,7 @@ out and `keys=` overrides all of this.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -43,21 +43,19 @@ def quantities_in(keys: Iterable[str]) -> list[Layered]:
     return sorted(found, key=lambda each: in_number_order(each.name))
 
 
-def default_quantities(
-    runs: Sequence[LoadedRun], known: set[str], flagged: Iterable[str]
-) -> tuple[list[Layered], str]:
-    """What to draw, in order, and a sentence on what was left out. `flagged` keys have findings."""
+def default_quantities(runs: Sequence[LoadedRun], known: set[str]) -> tuple[list[Layered], str]:
+    """What to draw, in order, and a sentence on what was left out."""
     logged = known.union(*map(parents, known))
     quantities = quantities_in(key for key in known if _has_own_panel(key, known, logged))
     named = {key: each for each in quantities for key in (*each.keys, each.name)}
-    faults = list(dict.fromkeys(named[key] for key in flagged if key in named))[:_MOST_FAULTS]
-    ordered = [named[name] for name in _in_order(quantities, [each.name for each in faults])]
+    faults = _with_findings(runs, named)
+    ordered = [named[name] for name in _in_order(quantities, faults)]
     reasons = {}
     for each in ordered:
         metric, _, part = each.name.rpartition("/")
         is_detail = part in ("mean", "max_abs") and join(metric, "rms") in named
         reason = "beside an rms" if is_detail else _why_all_dull(each, runs)
-        if reason and each not in faults:
+        if reason and each.name not in faults:
             reasons[each.name] = reason
     if len(reasons) == len(ordered):
         reasons = {}
@@ -94,13 +92,22 @@ def counter_of_copy(key: str, known: set[str]) -> str | None:
     return None
 
 
+def _with_findings(runs: Sequence[LoadedRun], named: Mapping[str, Layered]) -> list[str]:
+    """The first few panels in which something went wrong. A whole metric is shown by one part."""
+    names = []
+    for finding in (finding for run in runs for finding in run.findings):
+        keys = (join(finding.key, part) for part in ("", "rms", "mean"))
+        names += [named[key].name for key in keys if key in named][:1]
+    return list(dict.fromkeys(names))[:_MOST_FAULTS]
+
+
 def _in_order(quantities: Sequence[Layered], faults: Sequence[str]) -> list[str]:
     """The main goal and loss, what went wrong, the layers' outputs and gradients, and the rest."""
     plain = by_interest(each.name for each in quantities if not each.layers)
     grids = sorted((each.name for each in quantities if each.layers), key=_place_of_grid)
     scores = [key for key in plain if role_of(key) <= LOSS or is_under(key, NONFINITE)]
     first = [*faults, *grids[:2]]
-    leading = leading_keys(scores) if first else []
+    leading = [*scores[:1], *leading_keys(scores)] if first else []
     return list(dict.fromkeys([*leading, *first, *scores, *grids[:_EARLY_GRIDS], *plain, *grids]))
 
 

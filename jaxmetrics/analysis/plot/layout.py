@@ -27,7 +27,7 @@ _POINTS_IN_A_PAGE = 380_000
 _CELLS_IN_A_POINT = 4
 _SHOWN_WEIGHT = 4  # a panel that is shown at first gets so many times the points of another
 _FEWEST_POINTS, _MOST_POINTS = 12, 4000  # of a thinned curve, whatever the budget
-_MOST_COLUMNS = 300  # more would be narrower than a pixel, and a spike could be passed over
+_MOST_COLUMNS = 200  # more would be narrower than a phone's pixels, and a spike could be lost
 
 
 class Group(NamedTuple):
@@ -126,7 +126,7 @@ def lay_out(
     if all(run.log.times[0].size and not view.cut(run.log.times)[0].size for run in runs):
         last = max(run.last_step for run in runs)
         raise ValueError(f"No run has a record in the steps {view.steps}. The last is at {last:,}.")
-    shown, left_out = _chosen(runs, known, view, keys)
+    shown, left_out = _chosen(troubled_first(runs), known, view, keys)
     is_shown = dict.fromkeys(shown, True)
     if for_page and keys is None:
         others = known.difference(*(each.keys for each in shown))
@@ -147,10 +147,11 @@ def lay_out(
             curves: list[GroupCurves] = []
             grids: list[Grid] = []
             if quantity.layers:
-                grids, said = _grids(quantity, of_task, view, most)
+                grids, said = _grids(quantity, troubled_first(of_task), view, most)
             else:
                 by_label = {label: seeds[label].get(name, []) for label in seeds}
                 curves, said = _curves(quantity.name, by_label, view, most)
+            said = notes.notes_on_findings(quantity, of_task, view, len(runs) > 1) + said
             title = "" if task is None else groups.label((name,), [task])
             panels.append(Panel(quantity, title, x_label, curves, grids, said, is_shown[quantity]))
 
@@ -172,12 +173,17 @@ def known_keys(runs: Sequence[LoadedRun]) -> set[str]:
     return {key for run in runs for key in (*run.log.curves, *run.log.copies)}
 
 
+def troubled_first(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
+    """The runs in the order in which they went wrong, and then the others."""
+    return sorted(runs, key=lambda run: run.findings[0].step if run.findings else np.inf)
+
+
 def _chosen(
     runs: Sequence[LoadedRun], known: set[str], view: View, keys: Iterable[Key] | None
 ) -> tuple[list[Layered], str]:
     """What is shown, and a sentence on what was left out."""
     if keys is None:
-        return default_quantities(runs, known if view.x == "step" else known - {view.x}, [])
+        return default_quantities(runs, known if view.x == "step" else known - {view.x})
     # Each is looked at alone, so that one who names two layers gets their two curves.
     wanted = [keys] if isinstance(keys, str | int) else keys
     return [each for key in wanted for each in quantities_in(keys_under([key], known))], ""

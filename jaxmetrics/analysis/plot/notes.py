@@ -9,10 +9,12 @@ import numpy as np
 from jaxmetrics.analysis.load.run import NO_POINTS, LoadedRun, first_few
 from jaxmetrics.analysis.plot.view import View
 from jaxmetrics.core.keys import NONFINITE, join, parents
+from jaxmetrics.results.layers import Layered
 from jaxmetrics.results.text import number_text
 from jaxmetrics.runs.logs import Curve
 
 _NOTABLE_SHARE = 0.1  # of the axis; seeds that log at differing steps all end a little apart
+_MOST_FINDINGS = 3
 
 RunCurves = Sequence[tuple[LoadedRun, Curve]]
 
@@ -31,6 +33,21 @@ def has_ended(run: LoadedRun, key: str) -> bool:
     """Whether a run has gone on without a key for more than twice that key's longest gap."""
     steps, _ = run.log.curves.get(key, NO_POINTS)
     return bool(steps.size and run.last_step - steps[-1] > 2 * np.diff(steps).max(initial=0))
+
+
+def notes_on_findings(
+    quantity: Layered, runs: Sequence[LoadedRun], view: View, names_runs: bool
+) -> list[str]:
+    """The first few findings of `diagnose` in a panel. Non-finite values have their own notes."""
+    notes = [
+        f"{name_of(run)}: {finding.text}" if names_runs else finding.text
+        for run in runs
+        for finding in run.findings
+        if finding.key == quantity.name and finding.kind != "nonfinite" and view.holds(finding.step)
+    ]
+    if len(notes) > _MOST_FINDINGS + 1:
+        notes[_MOST_FINDINGS:] = [f"and {len(notes) - _MOST_FINDINGS:,} more findings"]
+    return notes
 
 
 def notes_on_curves(key: str, runs: Sequence[LoadedRun], drawn: RunCurves, view: View) -> list[str]:

@@ -162,7 +162,7 @@ def test_no_folder_of_the_author_and_no_secret_is_in_the_page(tmp_path):
     for by in (None, "data"):
         with pytest.warns(UserWarning, match="cannot be read"):
             page = jm.to_html(folders, by=by)
-        body = body_of(page).replace("<h1>Jane Doe</h1>", "")
+        body = body_of(page)
         assert not re.findall(f"hunter2|Jane|Doe|{tmp_path.name}", body + str(data_of(page)))
         for text in ("…/a/run<", "…/b/train.bin<", "FileNotFoundError", "'…/weights.npz'"):
             assert text in body
@@ -207,3 +207,15 @@ def test_missing_plotly_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
     with pytest.raises(ModuleNotFoundError, match="pip install plotly"):
         jm.to_html(log(tmp_path, {1: 1}))
+
+
+def test_the_first_finding_is_the_runs_problem_as_text(tmp_path):
+    with jm.Reporter([Jsonl(tmp_path)]) as reporter:
+        for step in range(100):
+            sizes = np.where(np.arange(24) == 17, 1.1 ** max(0, step - 50), 1)
+            reporter.write({"loss": 3.0, "<b>/output/rms": sizes}, step)
+    page = jm.to_html(tmp_path)
+    (problem,) = re.findall("</button><p>(.*?)</p>", page)
+    assert html.unescape(problem) == jm.read_status(tmp_path)["problem"].item()
+    assert "layer 17" in problem
+    assert problem.startswith("&lt;b&gt;/output") and 'class="troubled"' in page

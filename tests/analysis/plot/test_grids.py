@@ -60,7 +60,7 @@ def test_colours_are_logarithmic_if_the_range_is_wide(key, values, ends, is_log)
     assert not mesh.norm(mesh.get_array()).mask.any()
 
 
-@pytest.mark.parametrize("reports", [300, 301, 700, 10_000])
+@pytest.mark.parametrize("reports", [200, 201, 700, 10_000])
 def test_a_long_run_keeps_each_lone_spike_and_dip_in_its_place(reports):
     random = np.random.default_rng(reports)
     values = random.uniform(1, 1.2, (24, reports))
@@ -69,7 +69,7 @@ def test_a_long_run_keeps_each_lone_spike_and_dip_in_its_place(reports):
     values[np.arange(24), at] = planted
     mesh = mesh_of(frame(values))
     cells, edges = mesh.get_array(), mesh.get_coordinates()[0, :, 0]
-    assert cells.shape[1] <= 300 and np.isin(cells, values).all()
+    assert cells.shape[1] <= 200 and np.isin(cells, values).all()
     np.testing.assert_equal(cells[np.arange(24), np.searchsorted(edges, 10 * at) - 1].data, planted)
 
 
@@ -79,9 +79,26 @@ def test_the_steps_and_the_x_axis_are_those_of_the_curves():
     np.testing.assert_equal(mesh.get_array().data, values[:, :0:-1])
 
 
-def test_of_several_runs_the_panel_names_its_own_and_notes_what_any_skipped():
+def test_of_several_runs_the_panel_shows_the_one_that_skipped_values():
     values = np.arange(6.0).reshape(3, 2)
     other = frame(values + 1, name="b", **{"_nonfinite/hidden": [0, 4]})
     (panel,) = plot_runs(pd.concat([frame(values), other])).axes
-    assert panel.get_title() == "hidden\nin a"
+    assert panel.get_title() == "hidden\nin b"
     assert notes(panel) == "4 non-finite values skipped in 'b'"
+
+
+def test_a_layer_that_goes_wrong_leads_after_the_loss_in_its_own_run():
+    random = np.random.default_rng(0)
+    keys = [f"model/blocks/{each}/rms" for each in ("output", "output_grad", "mlp/up/output")]
+
+    def run(name, growth):
+        layers = {f"{key}/{n}": random.uniform(1, 1.1, 100) for key in keys for n in range(24)}
+        layers[f"{keys[2]}/17"] *= growth ** np.arange(-50, 50).clip(min=0)
+        return pd.DataFrame({"run": name, "step": range(100), "loss": 3.0, **layers})
+
+    runs = pd.concat([run("healthy", 1.0), run("sick", 1.1)])
+    figure = plot_runs(runs)
+    first = [title.replace("\n", " ") for title in titles(figure)]
+    assert first == ["loss", *(f"{keys[at]} in sick" for at in (2, 0, 1))]
+    assert notes(figure.axes[1]).startswith("sick: ") and "layer 17" in notes(figure.axes[1])
+    assert not notes(plot_runs(runs, steps=(0, 40)).axes[1])
