@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array, as_floats
@@ -20,11 +21,11 @@ def checked_step(
     time: tuple[int, ...],
     envs: tuple[int, ...],
     reward: Any,
-    done: Any,
-    truncated: Any,
+    done: ArrayLike,
+    truncated: ArrayLike,
     info: Any,
-    first: Any,
-    discount: Any,
+    first: ArrayLike | None,
+    discount: ArrayLike | None,
 ) -> Step:
     """The arguments of `step`, or of `rollout` if there is a `time` axis, as flags and floats."""
     leading = time + envs

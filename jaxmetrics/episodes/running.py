@@ -33,7 +33,7 @@ class Running(NamedTuple):
     def then(self, how: str, later: "Running") -> "Running":
         """The aggregate of these steps and the later ones."""
         steps = self.steps + later.steps if how == "step" else self.steps | later.steps
-        if how in ("sum", "step"):
+        if isinstance(self.value, Total) or isinstance(later.value, Total):
             return Running(self.value + later.value, steps)
         value = later.value
         if how != "last":

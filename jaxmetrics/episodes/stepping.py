@@ -26,6 +26,8 @@ from jaxmetrics.stats.ema import decay_over
 
 _UNROLL = 8
 
+Finished = dict[str, Any]  # nested, with `Masked` leaves
+
 
 class Step(NamedTuple):
     """The checked arguments of a step. Lists have an array for each declared field."""
@@ -78,7 +80,7 @@ def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
 
 
 @compiled(0)
-def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Any]:
+def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Progress, Finished]:
     progress, given = _sharded_alike(progress, jax.lax.stop_gradient(given))
     progress, totals = _advance(settings, progress, given, *_flags(given))
     finished = _finished(settings, totals, given, progress.length.ndim)
@@ -91,7 +93,9 @@ def step(settings: EpisodeSettings, progress: Progress, given: Step) -> tuple[Pr
 
 
 @compiled(0)
-def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple[Progress, Any]:
+def rollout(
+    settings: EpisodeSettings, progress: Progress, steps: Step
+) -> tuple[Progress, Finished]:
     progress, steps = _sharded_alike(progress, jax.lax.stop_gradient(steps))
 
     def in_turn(unroll: int, progress: Progress, *inputs: Any) -> tuple[Progress, _Totals]:
@@ -114,7 +118,7 @@ def rollout(settings: EpisodeSettings, progress: Progress, steps: Step) -> tuple
 
 
 @compiled(0)
-def unfinished(settings: EpisodeSettings, progress: Progress) -> Any:
+def unfinished(settings: EpisodeSettings, progress: Progress) -> Finished:
     """The episodes in progress, ended by a truncated step that adds nothing to their totals."""
 
     def zeros(key: str) -> Array:
@@ -162,10 +166,12 @@ def _advance(
     for field, value in zip(settings.info, given.info, strict=True):
         track(f"info/{field.key}", field.suffix, value, jnp.isfinite(value))
 
-    after = Progress(
-        *_kept(live & ~ended, (length, running, carried)),
-        None if progress.awaiting_dummy is None else ended,
-        None if progress.finished is None else progress.finished + ended.astype(jnp.uint32),
+    after = Progress(length, running, carried, None, None)
+    after = _kept(live & ~ended, after)._replace(
+        awaiting_dummy=None if progress.awaiting_dummy is None else ended,
+        finished=None
+        if progress.finished is None
+        else progress.finished + ended.astype(jnp.uint32),
     )
     awaited = _awaited(settings, after) - _awaited(settings, progress) if settings.limit else None
     return after, _Totals(live, ended, length, running, awaited)
@@ -205,13 +211,11 @@ def _by_doubling(
             for key, each in settings.aggregates.items()
         }
         same_episode &= padded(same_episode, span)
-    last = _kept(continues[-1], jax.tree.map(lambda leaf: leaf[-1], (length, running)))
-    return Progress(*last, None, None, None), _Totals(live, ended, length, running, None)
+    last = jax.tree.map(lambda leaf: leaf[-1], Progress(length, running, None, None, None))
+    return _kept(continues[-1], last), _Totals(live, ended, length, running, None)
 
 
-def _finished(
-    settings: EpisodeSettings, totals: _Totals, given: Step, env_axes: int
-) -> dict[str, Any]:
+def _finished(settings: EpisodeSettings, totals: _Totals, given: Step, env_axes: int) -> Finished:
     """The dict that `step` returns. A rollout makes it once for all its steps, after the scan."""
     live, ended, length, running, awaited = totals
     finished: dict[str, Masked] = {}

@@ -95,8 +95,9 @@ class Tracked:
         self.unwrapped = env
         self._key = keys.as_key(key)
         self._options: dict[str, Any] = {"autoreset": "same_step"} | options
-        if "reward" not in options and (agents := _agents_of(env)):
-            self._agents, self._options["reward"] = agents, dict.fromkeys(agents, 0.0)
+        self._agents = () if "reward" in options else _agents_of(env)
+        if self._agents:
+            self._options["reward"] = dict.fromkeys(self._agents, 0.0)
         self._declaration = Episodes(**self._options).metrics(over, overrides=overrides)
 
     def reset(self, *args: Any, **kwargs: Any) -> tuple[Any, TrackedState]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization, struct
+from jax.typing import ArrayLike
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import in_place_of
@@ -97,12 +98,12 @@ class Episodes:
     def step(
         self,
         reward: Any,
-        done: Any,
+        done: ArrayLike,
         *,
-        truncated: Any = False,
+        truncated: ArrayLike = False,
         info: Any = None,
-        first: Any = None,
-        discount: Any = None,
+        first: ArrayLike | None = None,
+        discount: ArrayLike | None = None,
     ) -> tuple["Episodes", dict[str, Any]]:
         """Adds one step of every environment to the running totals.
 
@@ -135,12 +136,12 @@ class Episodes:
     def rollout(
         self,
         reward: Any,
-        done: Any,
+        done: ArrayLike,
         *,
-        truncated: Any = False,
+        truncated: ArrayLike = False,
         info: Any = None,
-        first: Any = None,
-        discount: Any = None,
+        first: ArrayLike | None = None,
+        discount: ArrayLike | None = None,
     ) -> tuple["Episodes", dict[str, Any]]:
         """Adds many steps at once. It is `step` with a leading time axis on all arrays.
 

@@ -31,7 +31,8 @@ def smallest(columns: Sequence[Array], k: int) -> list[Array]:
 
 
 def _smallest(columns: Sequence[Array], k: int, most_sorted: int) -> list[Array]:
-    if (size := columns[0].size) > most_sorted:
+    size = columns[0].size
+    if size > most_sorted:
         blocks = [_in_blocks(x, math.isqrt(size // k), most_shards(columns)) for x in columns]
         grid = blocks[0].shape[:-1]
         numbers = lax.iota(np.int32, math.prod(grid)).reshape(grid)

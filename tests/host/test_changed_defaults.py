@@ -83,6 +83,7 @@ def test_a_state_whose_keys_changed_loads_with_the_old_value(folder, name):
     ("name", "message"),
     [
         ("tracked", r"saved as Window\(size=100\), but is now declared as Mean\(\)"),
+        ("gradient", r"saved as Mean\(\), but is now declared as Magnitude\(\)"),
         ("watched", r"'optimizer/grad_norm/params' \(Mean\(\)\)"),
     ],
 )

@@ -7,7 +7,7 @@ bin can then be put in the wrong order, and `roc_error` is the most that such pa
 """
 
 import dataclasses
-from typing import Any, final
+from typing import final
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,6 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.exact import Array, Total, as_floats, divide
 from jaxmetrics.stats.tasks import inputs
-from jaxmetrics.stats.tasks.table import TableMetric
 
 # A logit's size has 128 bins for each doubling, except from 1 to 32. The scores of rare classes
 # crowd there, so bins stay as narrow as they are below 1. Stored states depend on all of this.
@@ -49,7 +48,7 @@ def _bin(logits: Array) -> Array:
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Auc(TableMetric):
+class Auc(inputs.TableMetric):
     """How well scores rank positives above negatives: the ROC area and the average precision.
 
     The result is a dict of `roc`, `average_precision` and `roc_error`. For a multi-label task, pass
@@ -84,13 +83,13 @@ class Auc(TableMetric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self).update(from_logits=inputs.checked_from_logits(self, self.from_logits))
+        vars(self).update(from_logits=inputs.checked_flag(self, "from_logits", self.from_logits))
 
     @property
     def _table_shape(self) -> tuple[int, int]:
         return 2, 2 * _EACH_SIDE + 1
 
-    def prepare(self, scores: Array, labels: Array) -> Any:
+    def prepare(self, scores: Array, labels: Array) -> tuple[Array, Array]:
         if scores.shape != labels.shape:
             raise ValueError(
                 f"it takes one score for each label, but got the shapes {scores.shape} and "

@@ -75,7 +75,7 @@ class Calibration(inputs.TaskMetric):
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self).update(
-            from_logits=inputs.checked_from_logits(self, self.from_logits),
+            from_logits=inputs.checked_flag(self, "from_logits", self.from_logits),
             bins=inputs.checked_count(self, "bins", self.bins),
             ignore=inputs.checked_ignore(self, self.ignore),
         )

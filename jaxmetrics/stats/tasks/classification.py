@@ -25,7 +25,6 @@ from jaxmetrics.stats.bins import checked_names
 from jaxmetrics.stats.tasks import inputs
 from jaxmetrics.stats.tasks.class_scores import AVERAGES, ClassSums
 from jaxmetrics.stats.tasks.ranking import top_class
-from jaxmetrics.stats.tasks.table import TableMetric
 
 _MOST_IN_MATRIX = 8192  # classes, whose matrix takes 512 MiB
 # Without a matrix, more named classes than this get arrays, since each key is slow to compile.
@@ -49,7 +48,7 @@ class _Sums(NamedTuple):
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Classification(TableMetric):
+class Classification(inputs.TableMetric):
     """Precision, recall, F1 and IoU, over all classes and for each, and a confusion matrix.
 
     The result is a dict:

@@ -1,5 +1,6 @@
-"""What the task metrics share: two named sources, and the rules for labels and predictions."""
+"""What the task metrics share: their base classes, and the rules for labels and predictions."""
 
+import abc
 import dataclasses
 import functools
 import math
@@ -8,14 +9,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.exact import Array, as_floats, float_dtype, namespace
+from jaxmetrics.core.batch import Batch
+from jaxmetrics.core.exact import Array, Total, as_floats, float_dtype, namespace
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import Prepared, Unordered
 from jaxmetrics.stats.bins import flat_index
+from jaxmetrics.stats.tally import tally
 
 ANY_CLASS = 2**31 - 1  # stands for the number of classes where that is unknown
 
@@ -41,7 +45,37 @@ class TaskMetric(Unordered):
         return dataclasses.replace(self, **names)
 
 
-def checked_count(metric: Metric, name: str, count: Any) -> int:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TableMetric(TaskMetric):
+    """Keeps the total weight in each cell of a table that has a row for each label."""
+
+    flat = False
+
+    @property
+    @abc.abstractmethod
+    def _table_shape(self) -> tuple[int, int]: ...
+
+    def _cells(self, labels: Array, columns: Array, usable: Array) -> tuple[Array, Array]:
+        """What `prepare` returns."""
+        return labels * self._table_shape[1] + columns, nan_unless(usable)
+
+    def _table(self, state: Total) -> Total:
+        return jax.tree.map(lambda words: words.reshape(self._table_shape), state)
+
+    def init(self) -> Total:
+        return Total.zero((math.prod(self._table_shape),))
+
+    def measure(self, batch: Batch) -> Total:
+        return self.update(self.init(), batch)
+
+    def update(self, state: Total, batch: Batch) -> Total:
+        return tally(state, batch, lambda values: values[0])
+
+    def merge(self, a: Total, b: Total) -> Total:
+        return a + b
+
+
+def checked_count(metric: Metric, name: str, count: int) -> int:
     if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
         raise ValueError(
             f"{type(metric).__name__} got {name}={count!r}. Pass an integer of at least 1."
@@ -49,7 +83,7 @@ def checked_count(metric: Metric, name: str, count: Any) -> int:
     return int(count)
 
 
-def checked_threshold(metric: Metric, threshold: Any) -> float | None:
+def checked_threshold(metric: Metric, threshold: float | None) -> float | None:
     if threshold is None:
         return None
     if not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
@@ -60,18 +94,13 @@ def checked_threshold(metric: Metric, threshold: Any) -> float | None:
     return float(threshold)
 
 
-def checked_flag(metric: Metric, name: str, flag: Any, choices: str = "True or False") -> bool:
+def checked_flag(metric: Metric, name: str, flag: object) -> bool:
     if not isinstance(flag, bool | np.bool_):
-        raise ValueError(f"{type(metric).__name__} got {name}={flag!r:.80}. Pass {choices}.")
+        raise ValueError(f"{type(metric).__name__} got {name}={flag!r:.80}. Pass True or False.")
     return bool(flag)
 
 
-def checked_from_logits(metric: Metric, from_logits: Any) -> bool:
-    choices = "True for logits, or False for probabilities"
-    return checked_flag(metric, "from_logits", from_logits, choices)
-
-
-def checked_choice(metric: Metric, name: str, choice: Any, choices: Sequence[str]) -> str:
+def checked_choice(metric: Metric, name: str, choice: object, choices: Sequence[str]) -> str:
     if not (isinstance(choice, str) and choice in choices):
         raise ValueError(
             f"{type(metric).__name__} got {name}={choice!r:.80}. Pass one of "
