@@ -241,8 +241,8 @@ def _warnings(skips: _Skips, firsts: Mapping[str, tuple[int, str]], when: str) -
         if name == NONFINITE:  # the key that broke first is the likeliest cause
             counts.sort(key=lambda item: firsts[item[0]][0])
         listed = [described(key, count, name) for key, count in counts[:_MOST_KEYS_IN_WARNING]]
-        if len(counts) > len(listed):
-            listed.append(f"{len(counts) - len(listed)} more keys")
+        if more := len(counts) - len(listed):
+            listed.append(f"{more} more key{'s' * (more > 1)}")
         if listed:
             warnings[name] = printable(f"{warning}{when}: {', '.join(listed)}")
     return warnings

@@ -43,23 +43,29 @@ class Sizes(NamedTuple):
 
     Attributes:
         quantity: The layered quantity that shows it best.
-        subject: What a sentence calls it.
+        called: What a sentence calls it.
         parts: For each argument of `combine`, the key of each layer.
         combine: Gives the sizes from the parts' values.
     """
 
     quantity: Layered
-    subject: str
+    called: str
     parts: tuple[tuple[str, ...], ...]
     combine: Callable[..., np.ndarray] = np.asarray
+
+
+class Total(NamedTuple):
+    """A training loss, or else the norm of all gradients."""
+
+    key: str
+    is_loss: bool
 
 
 class Watched(NamedTuple):
     """What to judge among a run's keys, and the keys that show that its target moves."""
 
     sizes: list[Sizes]
-    losses: list[str]
-    norms: list[str]
+    totals: list[Total]
     moving_target: list[str]
 
 
@@ -78,8 +84,12 @@ def watched(keys: frozenset[str]) -> Watched:
     }
     return Watched(
         sizes=list(filter(None, (_sizes_in(each, quantities) for each in deep))),
-        losses=[key for key, name in steady.items() if _LOSS.fullmatch(name)],
-        norms=[key for key, name in steady.items() if _TOTAL_NORM.fullmatch(name)],
+        totals=[
+            Total(key, is_loss)
+            for key, name in steady.items()
+            for is_loss, pattern in ((True, _LOSS), (False, _TOTAL_NORM))
+            if pattern.fullmatch(name)
+        ],
         moving_target=[key for key, name in others.items() if _MOVING_TARGET.search(name)],
     )
 
@@ -98,7 +108,7 @@ def _sizes_in(quantity: Layered, quantities: dict[str, Layered]) -> Sizes | None
     if part == "rms":
         return Sizes(quantity, metric or part, (quantity.keys,))
     if part == "zeros" and with_part("rms"):
-        return Sizes(quantity, active, (quantity.keys,), functools.partial(np.subtract, 1))
+        return Sizes(quantity, active, (quantity.keys,), _active_share)
     if _LAYER_NORMS.search(name):
         is_size = not _OTHER_PARTS.search(name) and not with_part("rms")
         return Sizes(quantity, quantity.name, (quantity.keys,)) if is_size else None
@@ -107,6 +117,10 @@ def _sizes_in(quantity: Layered, quantities: dict[str, Layered]) -> Sizes | None
     if part == "nonzero" and _TENSOR.search(name) and with_part("count"):
         return Sizes(quantity, active, with_part("count"), np.divide)
     return None
+
+
+def _active_share(zeros: np.ndarray) -> np.ndarray:
+    return 1 - zeros
 
 
 def _spelt(key: str) -> str:

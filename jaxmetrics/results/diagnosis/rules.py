@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmetrics.results.diagnosis.keys import Sizes
+from jaxmetrics.results.diagnosis.keys import Sizes, Total
 
 _GAP = 8  # reports between the past and the present
 _RECENT = 20  # reports in the recent past
@@ -21,6 +22,12 @@ _LAYER_SPREADS = 3
 _LAYER_REPORTS = 3  # for so long, a layer must be out of line
 _APART = math.log(2)  # a layer that only catches up with the others is fine
 _LOG_OF_ZERO = -1000.0  # below that of any float
+
+_LOSS_FACTOR = math.log(1.5)
+_NORM_FACTOR = math.log(10)
+_SHARE_OF_FIRST_LOSS = math.log(0.2)
+_SPIKE_SPREADS = 6
+_TOTALS_RANK = 2  # after every layer's
 
 
 class Finding(NamedTuple):
@@ -59,8 +66,8 @@ class _Past(NamedTuple):
 class _History:
     """Running sums, from which follow the recent past and the whole past of each column."""
 
-    def __init__(self, columns: int) -> None:
-        self._sums = np.zeros((3, _GAP + _RECENT, columns))  # of the powers 0, 1 and 2
+    def __init__(self, *columns: int) -> None:
+        self._sums = np.zeros((3, _GAP + _RECENT, *columns))  # of the powers 0, 1 and 2
 
     def extend(self, logs: np.ndarray) -> tuple[_Past, _Past]:
         """Takes new rows, and gives the recent and the whole past of each. Zeros are left out."""
@@ -88,7 +95,7 @@ class LayerRule:
     """
 
     def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
+        self.subject = sizes
         count = len(sizes.quantity.layers)
         self._history = _History(count)
         self._newest = np.full((_LAYER_REPORTS - 1, count), np.nan)
@@ -97,13 +104,15 @@ class LayerRule:
     def judge(self, steps: np.ndarray, values: np.ndarray) -> Iterator[Sign]:
         """Takes a row of sizes for each new report."""
         logs = np.maximum(np.log(values), _LOG_OF_ZERO)
-        pasts = self._history.extend(logs)
+        recent, whole = self._history.extend(logs)
+        # So few reports may be calm by chance.
+        recent = recent._replace(spread=whole.spread.clip(recent.spread, 1.5 * recent.spread))
         rows = np.concatenate([self._newest, logs])
         self._newest = rows[len(logs) :].copy()
         held = [rows[lag : lag + len(logs)] for lag in range(_LAYER_REPORTS)]
         lowest, highest = np.min(held, axis=0), np.max(held, axis=0)
         found = []
-        for past in pasts:
+        for past in (recent, whole):
             least = np.maximum(_LAYER_FACTOR, _LAYER_SPREADS * past.spread)
             for direction, moves in ((1, lowest - past.mean), (-1, past.mean - highest)):
                 has_left = (moves >= least) & (past.size >= _SETTLED) & ~self._has_moved
@@ -129,7 +138,7 @@ class LayerRule:
         self, step: int, layer: int, direction: int, changes: np.ndarray, factors: np.ndarray
     ) -> Sign:
         """Names where the change begins, since a layer passes it on, forward or backward."""
-        quantity = self.sizes.quantity
+        quantity = self.subject.quantity
         calm = np.flatnonzero(~(changes >= min(changes[layer] / 2, _LAYER_FACTOR)))
         first = calm[calm < layer].max(initial=-1) + 1
         end = calm[calm > layer].min(initial=len(changes))
@@ -144,7 +153,7 @@ class LayerRule:
         else:
             most = "the" if len(calm) == len(changes) - 1 else "some"
             others = f"while {most} other layers did not"
-        text = f"{self.sizes.subject} {change} in layer {named} by step {step:,}, {others}"
+        text = f"{self.subject.called} {change} in layer {named} by step {step:,}, {others}"
         finding = Finding(step, quantity.name, named, "grows" if direction > 0 else "shrinks", text)
         # A fault in the forward pass changes the gradients too, but not the other way round.
         return Sign(finding, ("grad" in quantity.name.lower(), len(moved) > 1, -size), moved)
@@ -163,47 +172,52 @@ class TotalRule:
     whole past. Near 0 both swing by large factors, so a rise must also matter beside their start.
     """
 
-    def __init__(self, key: str, is_loss: bool) -> None:
-        self._key, self._is_loss = key, is_loss
-        self._history = _History(1)
+    def __init__(self, total: Total) -> None:
+        self.subject = total
+        self._history = _History()
         self._steps, self._logs = np.zeros(_GAP, np.int64), np.full(_GAP, np.nan)
         self._start, self._limit = math.nan, math.inf
         self._is_up = self._is_signed = False
 
     def judge(self, steps: np.ndarray, values: np.ndarray) -> Iterator[Sign]:
-        """Takes the value of each new report."""
+        """Takes a row with the value of each new report."""
+        values = values[:, 0]
         # Factors mean nothing for a loss that can be negative.
         is_signed = np.logical_or.accumulate(values < 0) | self._is_signed
         self._is_signed = is_signed[-1]
-        is_usable = ~is_signed & (values > 0) & (values < np.inf)
+        is_usable = ~is_signed & (values > 0)
         if not is_usable.any():
             return
         new = np.log(values[is_usable])
-        recent, whole = (
-            _Past(*np.squeeze(past, -1)) for past in self._history.extend(new[:, None])
-        )
+        recent, whole = self._history.extend(new)
         limits = self._limits(recent, whole)
         steps, logs = np.append(self._steps, steps[is_usable]), np.append(self._logs, new)
         self._steps, self._logs = steps[-_GAP:].copy(), logs[-_GAP:].copy()
-        is_up = np.all([logs[lag + 1 : lag + 1 + len(new)] > limits for lag in range(_GAP)], axis=0)
+        was_high = logs[_GAP - 1 : -1] > limits  # in the report before
+        if not was_high.any():
+            self._is_up = False
+            return
+        presents = sliding_window_view(logs[1:], _GAP)
+        is_up = presents.min(axis=1) > limits
         was_up, self._is_up = np.append(self._is_up, is_up[:-1]), is_up[-1]
-        is_back = (logs[_GAP - 1 : -1] > limits) & (new <= limits) & (recent.size >= _SETTLED)
-        for row in np.flatnonzero((is_up | is_back) & ~was_up):
-            window = slice(row + 1, row + 1 + _GAP)
-            step, peak = int(steps[window][-1]), logs[window].argmax()
-            usual, highest = recent.mean[row], logs[window][peak]
-            if is_up[row]:
-                rise = f"{_rounded(np.exp(usual))} to {_rounded(np.exp(new[row]))}"
-                text = f"{self._key} rose from about {rise} by step {step:,}, and stayed up"
-            elif highest > usual + math.log(1.5) + 6 * recent.spread[row]:
-                rise = f"{_rounded(np.exp(usual))} to {_rounded(np.exp(highest))}"
-                at = f"at step {steps[window][peak]:,}"
-                text = f"{self._key} jumped from about {rise} {at}, and was back by step {step:,}"
-            else:
-                continue
-            finding = Finding(step, self._key, None, "diverges" if is_up[row] else "spike", text)
-            lasts_until = step + 3 * int(step - steps[row])
-            yield Sign(finding, (2, not self._is_loss), lasts_until=lasts_until)
+        stands_out = (
+            presents.max(axis=1) > recent.mean + _LOSS_FACTOR + _SPIKE_SPREADS * recent.spread
+        )
+        is_spike = was_high & (new <= limits) & stands_out & (recent.size >= _SETTLED)
+        for row in np.flatnonzero((is_up | is_spike) & ~was_up):
+            present = steps[row + 1 : row + 1 + _GAP].tolist()
+            yield self._sign(is_up[row], present, np.exp(presents[row]), np.exp(recent.mean[row]))
+
+    def _sign(self, is_up: bool, steps: list[int], values: np.ndarray, usual: float) -> Sign:
+        key, step, start = self.subject.key, steps[-1], f"from about {_rounded(usual)}"
+        if is_up:
+            text = f"{key} rose {start} to {_rounded(values[-1])} by step {step:,}, and stayed up"
+        else:
+            peak = f"{_rounded(values.max())} at step {steps[values.argmax()]:,}"
+            text = f"{key} jumped {start} to {peak}, and was back by step {step:,}"
+        finding = Finding(step, key, None, "diverges" if is_up else "spike", text)
+        lasts_until = step + 3 * (step - steps[0])
+        return Sign(finding, (_TOTALS_RANK, not self.subject.is_loss), lasts_until=lasts_until)
 
     def _limits(self, recent: _Past, whole: _Past) -> np.ndarray:
         """For each new report, the logarithm above which it is too high."""
@@ -211,15 +225,17 @@ class TotalRule:
         if is_early.any():
             self._start = whole.mean[is_early][-1]
         start = np.where(is_early, whole.mean, self._start)
-        if not self._is_loss:
+        if not self.subject.is_loss:
             usual = np.maximum(whole.mean, recent.mean)
-            limits = np.maximum(usual + np.maximum(math.log(10), 3 * whole.spread), start)
+            limits = np.maximum(usual + np.maximum(_NORM_FACTOR, 3 * whole.spread), start)
             return np.where(whole.size >= _SETTLED, limits, np.nan)
-        margin = math.log(1.5) * (1 + 4 / recent.size**2) + 3 * recent.spread
-        limits = np.maximum(recent.mean + margin, np.logaddexp(recent.mean, start + math.log(0.2)))
-        limits = np.fmin.accumulate(np.fmin(limits, self._limit))
-        self._limit = limits[-1]
-        return limits
+        margin = _LOSS_FACTOR * (1 + 4 / whole.size) + 3 * recent.spread
+        limits = np.maximum(
+            recent.mean + margin, np.logaddexp(recent.mean, start + _SHARE_OF_FIRST_LOSS)
+        )
+        lowest = np.fmin.accumulate(np.fmin(np.where(is_early, np.inf, limits), self._limit))
+        self._limit = lowest[-1]
+        return np.where(is_early, limits, lowest)
 
 
 def _rounded(number: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxmetrics.core.keys import is_under
-from jaxmetrics.results.diagnosis.keys import MOST_LAYERS, watched
+from jaxmetrics.results.diagnosis.keys import MOST_LAYERS, Sizes, Total, watched
 from jaxmetrics.results.diagnosis.rules import Finding, LayerRule, Sign, TotalRule
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.layers import layered, layered_results
@@ -22,8 +22,8 @@ class Diagnosis:
     def __init__(self) -> None:
         self._keys: frozenset[str] = frozenset()
         self._watched = watched(self._keys)
-        self._layer_rules: dict[str, LayerRule] = {}
-        self._total_rules: dict[str, TotalRule] = {}
+        self._rules: dict[str, LayerRule | TotalRule] = {}
+        self._last_steps: dict[str, int] = {}
         self._target_moves_from = math.inf
         self._named_layers: set[int] = set()
         self._known_until = {"spike": -math.inf, "diverges": -math.inf}
@@ -51,7 +51,7 @@ class Diagnosis:
     def _add(self, keys: Collection[str], read: _Read) -> list[Finding]:
         if not self._keys.issuperset(keys):
             self._keys = self._keys.union(keys)
-            self._choose_rules()
+            self._watched = watched(self._keys)
         if self._watched.moving_target and self._target_moves_from == math.inf:
             steps, _ = _with_data(*read(self._watched.moving_target))
             self._target_moves_from = steps[0] if steps.size else math.inf
@@ -59,30 +59,28 @@ class Diagnosis:
             signs = sorted(self._signs(read), key=lambda sign: (sign.finding.step, sign.rank))
         return [sign.finding for sign in signs if self._is_news(sign)]
 
-    def _choose_rules(self) -> None:
-        self._watched = watched(self._keys)
-        before, self._layer_rules = self._layer_rules, {}
-        for sizes in self._watched.sizes:
-            rule = before.get(sizes.quantity.name)
-            is_same = rule is not None and rule.sizes.parts == sizes.parts
-            self._layer_rules[sizes.quantity.name] = rule if rule and is_same else LayerRule(sizes)
-        self._total_rules = {
-            key: self._total_rules.get(key) or TotalRule(key, key in self._watched.losses)
-            for key in self._watched.losses + self._watched.norms
-        }
-
     def _signs(self, read: _Read) -> Iterator[Sign]:
-        for rule in self._layer_rules.values():
-            steps, values = read(sum(rule.sizes.parts, ()))
-            sizes = rule.sizes.combine(*np.hsplit(values, len(rule.sizes.parts)))
-            steps, sizes = _with_data(steps, np.where(np.isinf(sizes), np.nan, sizes))
-            if steps.size:
-                yield from rule.judge(steps, sizes)
-        for key, total_rule in self._total_rules.items():
-            steps, values = read([key])
-            is_judged = steps < self._target_moves_from
-            if is_judged.any():
-                yield from total_rule.judge(steps[is_judged], values[is_judged, 0])
+        for sizes in self._watched.sizes:
+            steps, values = read(sum(sizes.parts, ()))
+            rows = sizes.combine(*np.hsplit(values, len(sizes.parts)))
+            points = _with_data(steps, np.where(np.isinf(rows), np.nan, rows))
+            yield from self._judge(sizes.quantity.name, LayerRule, sizes, *points)
+        for total in self._watched.totals:
+            steps, values = read([total.key])
+            is_judged = (steps < self._target_moves_from) & np.isfinite(values[:, 0])
+            yield from self._judge(total.key, TotalRule, total, steps[is_judged], values[is_judged])
+
+    def _judge(
+        self, name: str, kind: type, subject: Sizes | Total, steps: np.ndarray, rows: np.ndarray
+    ) -> Iterator[Sign]:
+        if not steps.size:
+            return
+        rule = self._rules.get(name)
+        # A job that went back to a checkpoint, or a model that gained layers, has a new past.
+        if rule is None or rule.subject != subject or steps[0] < self._last_steps[name]:
+            rule = self._rules[name] = kind(subject)
+        self._last_steps[name] = steps[-1]
+        yield from rule.judge(steps, rows)
 
     def _is_news(self, sign: Sign) -> bool:
         finding = sign.finding
