@@ -30,6 +30,7 @@ from jaxmetrics.stats.wrappers import From, Replicated
 if _typing.TYPE_CHECKING:
     from jaxmetrics import testing, writers
     from jaxmetrics.analysis.compare.comparison import compare
+    from jaxmetrics.analysis.diagnosis import diagnose
     from jaxmetrics.analysis.load.loading import read_runs
     from jaxmetrics.analysis.page.document import to_html
     from jaxmetrics.analysis.plot.comparison import plot_comparison
@@ -50,6 +51,7 @@ _ON_FIRST_USE = {
     "Reporter": "reporting.reporter",
     "collect": "taps",
     "compare": "analysis.compare.comparison",
+    "diagnose": "analysis.diagnosis",
     "from_checkpoint": "host.checkpoints",
     "instrument": "taps.models.instrumentation",
     "load": "host.checkpoints",
@@ -110,6 +112,7 @@ __all__ = [
     "Writer",
     "collect",
     "compare",
+    "diagnose",
     "episodes",
     "from_checkpoint",
     "instrument",
