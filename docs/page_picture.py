@@ -81,7 +81,7 @@ def train(folder: Path) -> None:
 def photograph(folder: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        size = {"width": 1240, "height": 860}
+        size = {"width": 1240, "height": 1000}
         page = browser.new_page(viewport=size, device_scale_factor=1.5, offline=True)
         page.set_content(jm.to_html(folder))
         page.locator(".plot").nth(5).locator(".cartesianlayer").wait_for(state="attached")

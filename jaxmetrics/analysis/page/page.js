@@ -53,12 +53,13 @@ function curveOfLayer({ run, starts, ends, values }, layer) {
 
 // Either the curves of the groups that are not hidden, or one run's grid.
 function contentsOf(plot) {
-  const { curves, grids } = data.panels[plots.indexOf(plot)];
+  const { curves, grids, layers } = data.panels[plots.indexOf(plot)];
   const isShown = ({ group }) => !hiddenGroups.has(group);
   if (loneLayers.has(plot)) {
     return { curves: grids.map((grid) => curveOfLayer(unpackGrid(grid), loneLayers.get(plot))).filter(isShown) };
   }
-  if (grids.length) return { grid: unpackGrid(grids.find(({ run }) => run === pickedRun) ?? grids[0]) };
+  const shown = grids.find(({ run }) => run === pickedRun) ?? grids[0];
+  if (shown) return { grid: { ...unpackGrid(shown), isLayers: layers.length > 0 } };
   return { curves: curves.filter(isShown).map(unpackCurves) };
 }
 
@@ -158,12 +159,13 @@ function fittingRange(curves, [left, right] = [-Infinity, Infinity]) {
   return low < high ? [low - 0.06 * (high - low), high + 0.06 * (high - low)] : undefined;
 }
 
-function rowAxis({ rows: labels }, range) {
+function rowAxis({ rows: labels, isLayers }, range) {
   const marked = [...labels.keys()].filter((row) => row % Math.ceil(labels.length / 8) === 0);
   // A histogram's bin, such as "1 to 2", is marked at its lower edge.
   const tickvals = marked.map((row) => row - 0.5 * labels[row].includes(" to "));
   const ticktext = marked.map((row) => labels[row].split(" to ")[0]);
-  return { ...axis("y", range), type: "linear", showgrid: false, tickvals, ticktext };
+  const title = { text: isLayers ? "layer" : "", standoff: 4, font: { size: 12 } };
+  return { ...axis("y", range), type: "linear", showgrid: false, tickvals, ticktext, title };
 }
 
 function draw(plot) {
@@ -266,7 +268,7 @@ function pixelsOf(plot) {
   };
 }
 
-function readGrid({ rows: labels, edges, starts, ends, values }, pixels, pointer, isLayers) {
+function readGrid({ rows: labels, edges, starts, ends, values, isLayers }, pixels, pointer) {
   const column = edges.findLastIndex((edge) => !(pixels.x(edge) > pointer.x));
   const row = least([...labels.keys()], (each) => Math.abs(pixels.y(each) - pointer.y));
   if (!(column in starts)) return {};
@@ -323,8 +325,7 @@ function read(plot, { clientX: x, clientY: y }) {
   const [pixels, { curves, grid }] = [pixelsOf(plot), plot.contents];
   const { left, right, top, bottom } = pixels.area;
   if (x < left - REACH || x > right + REACH || y < top - REACH || y > bottom + REACH) return {};
-  const isLayers = data.panels[plots.indexOf(plot)].layers.length > 0;
-  return grid ? readGrid(grid, pixels, { x, y }, isLayers) : readCurves(curves, pixels, { x, y });
+  return grid ? readGrid(grid, pixels, { x, y }) : readCurves(curves, pixels, { x, y });
 }
 
 // Texts are only ever appended as text, so that no name can become markup.
