@@ -58,7 +58,9 @@ def batches(text: bytes, size: Size) -> Iterator[Passages]:
 
 
 def logits_of(graph: Any, params: Tree, tokens: jax.Array) -> jax.Array:
-    return nnx.merge(graph, params)(jnp.maximum(tokens[:, :-1], 0))
+    # Logs each layer's output and its gradient, without the padding. The model has no taps.
+    model = jm.instrument(nnx.merge(graph, params), include="blocks", mask=tokens[:, 1:] != PADDING)
+    return model(jnp.maximum(tokens[:, :-1], 0))
 
 
 def summed_loss(graph: Any, params: Tree, passages: Passages) -> jax.Array:
@@ -140,7 +142,7 @@ def main() -> None:
     full = logged_step(mesh, graph, state, locate=True)
     light = logged_step(mesh, graph, state, locate=True, skip="grad_histogram")
     metrics = empty_metrics(mesh, full, state, next(data))
-    shown = ["loss", "perplexity", "top5", "tokens_per_second", "block/output_quantiles"]
+    shown = ["loss", "perplexity", "top5", "tokens_per_second", "model/blocks/*/rms"]
     writers = [
         jm.writers.Console(keys=shown),
         jm.writers.Jsonl(options.out, resume_step=0),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import language_model as example
 import numpy as np
 import timing
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
@@ -25,8 +26,12 @@ def steps(size: example.Size) -> None:
     batch = jax.device_put(batch, NamedSharding(mesh, PartitionSpec(None, "shard")))
     shardings = jax.tree.map(lambda x: x.sharding, state)
     bare = jax.jit(functools.partial(example.train_step, graph), out_shardings=shardings)
-    moments = (each[1][0].mu for each in (bare(state, batch), full(metrics, state, batch)[0]))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), *moments)
+    outcomes = bare(state, batch), bare(state, batch), full(metrics, state, batch)[0]
+    plain, again, logged_moments = (ravel_pytree(each[1][0].mu)[0] for each in outcomes)
+    # On a GPU, an embedding's gradient varies from run to run.
+    np.testing.assert_allclose(
+        logged_moments, plain, atol=1e-4 + 4 * float(abs(again - plain).max())
+    )
 
     times = timing.take_turns(
         {
@@ -60,7 +65,7 @@ def layers(size: example.Size) -> None:
         return functools.partial(step, step(jm.Metrics(), outputs)[1], outputs)
 
     rows = []
-    for metric in (jm.Mean(), jm.Summary()):
+    for metric in (jm.Mean(), jm.Magnitude(), jm.Summary()):
         times = timing.take_turns({str(apart): tapping(metric, apart) for apart in (True, False)})
         ratio = f"{timing.ratio(*times.values()):.2f}"
         rows.append([type(metric).__name__, *map(timing.duration, times.values()), ratio])

@@ -100,6 +100,30 @@ def compare(workload: Callable[..., Any], *arguments: Any) -> list[str]:
     ]
 
 
+def unrolled(taps: int, shape: tuple[int, ...]) -> list[str]:
+    """How long a model with no loop takes to compile, with two `Summary` taps in each layer."""
+
+    def model(log: Callable[[str, jax.Array], Any], kernels: jax.Array, x: jax.Array) -> Any:
+        logged = []
+        for layer, kernel in enumerate(kernels):
+            logged.append(log(f"{layer}/linear", x := x @ kernel))
+            logged.append(log(f"{layer}/output", x := jnp.tanh(x)))
+        return x, logged
+
+    def by_hand(_: str, x: jax.Array) -> Any:
+        return x.mean(), x.std(), x.min(), x.max(), (x != 0).sum()
+
+    def tap(key: str, x: jax.Array) -> None:
+        jm.tap(key, x, jm.Summary())
+
+    arguments = jnp.ones((taps // 2, shape[-1], shape[-1])), jnp.ones(shape)
+    step = jm.collect(functools.partial(model, tap), locate=True)
+    metrics = jm.Metrics().declare(jax.eval_shape(step, jm.Metrics(), *arguments)[1])
+    plain = timing.compile_seconds(functools.partial(model, by_hand), *arguments)
+    ours = timing.compile_seconds(step, metrics, *arguments)
+    return [f"{taps}", f"{shape}", f"{plain:.1f} s", f"{ours:.1f} s", f"{ours / plain:.1f}"]
+
+
 def main() -> None:
     random = np.random.default_rng(0)
     kernels = jnp.float32(random.normal(size=(LAYERS, WIDTH, WIDTH)) / WIDTH)
@@ -117,3 +141,6 @@ def main() -> None:
     header = ["Step", "Time by hand", "Collected", "Compile by hand", "Collected"]
     timing.show("Collected steps, as ratios to a state threaded by hand", header, rows)
     print("Outside collect, the program's text is the same as with no taps.")
+    rows = [unrolled(taps, shape) for shape in ((8, 16, 128), (16, 64, 128)) for taps in (100, 800)]
+    header = ["Taps", "Shape", "Plain jnp", "Collected", "Ratio"]
+    timing.show("Compiling unrolled layers, with locate", header, rows)

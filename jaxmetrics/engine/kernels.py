@@ -17,10 +17,13 @@ from jaxmetrics.core.axes import (
     wherever_sharded,
 )
 from jaxmetrics.core.exact import Array
+from jaxmetrics.core.metric import is_ours
 from jaxmetrics.core.reductions import side_by_side
 from jaxmetrics.engine.feeds import Feed, prepared, spread, stacked
 from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Reading, Recipe
+
+_MOST_REDUCED = 2048  # rows
 
 
 def _row_rank(arrays: Arrays) -> int:
@@ -109,13 +112,19 @@ def then(recipe: Recipe, earlier: Arrays, later: Arrays) -> Arrays:
 @compiled(0)
 def total(recipe: Recipe, arrays: Arrays) -> Arrays:
     """Merges the first axis away, in any order and with no loop."""
-    while (length := len(arrays[WORDS])) > 1:
-        half = length // 2
+    rank, is_scalar = _row_rank(arrays), arrays.keys() == {WORDS} and is_ours(recipe.metric)
+    while len(arrays[WORDS]) > 1:
+        # One reduction compiles far sooner than a tree of merges, but a CPU does not vectorize it.
+        if is_scalar and math.prod(arrays[WORDS].shape[:-1]) <= _MOST_REDUCED:
+            found = vmap_over(recipe.unpack, rank)(arrays)
+            found = jax.lax.reduce(found, recipe.empty_row(), recipe.rows_in_turn, (0,))
+            return vmap_over(recipe.packing.pack, rank - 1)(found)
+        half = len(arrays[WORDS]) // 2
         first, second, odd = (
             jax.tree.map(lambda x, part=part: x[part], arrays)
             for part in (slice(half), slice(half, 2 * half), slice(2 * half, None))
         )
-        pairs = vmap_over(recipe.then, _row_rank(first))(first, second)
+        pairs = vmap_over(recipe.then, rank)(first, second)
         arrays = jax.lax.optimization_barrier(
             jax.tree.map(lambda *x: jnp.concatenate(x), pairs, odd)
         )

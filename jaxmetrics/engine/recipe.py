@@ -98,7 +98,7 @@ class Recipe:
 
     @functools.cached_property
     def packing(self) -> Packing:
-        return Packing(jax.eval_shape(self._empty_row), repr(self.metric))
+        return Packing(jax.eval_shape(self.empty_row), repr(self.metric))
 
     @property
     def bytes_per_key(self) -> int:
@@ -126,7 +126,7 @@ class Recipe:
         return self.packing.unpack(arrays)
 
     def empty(self) -> Arrays:
-        return self.packing.pack(self._empty_row())
+        return self.packing.pack(self.empty_row())
 
     def advance(self, arrays: Arrays, feed: Feed, over_time: bool) -> Arrays:
         """The row after a feed that has been prepared and spread."""
@@ -161,10 +161,11 @@ class Recipe:
         return self.packing.pack(Row(state, a.nonfinite + b.nonfinite, None))
 
     def then(self, earlier: Arrays, later: Arrays) -> Arrays:
-        a, b = self.unpack(earlier), self.unpack(later)
+        return self.packing.pack(self.rows_in_turn(self.unpack(earlier), self.unpack(later)))
+
+    def rows_in_turn(self, a: Row, b: Row) -> Row:
         ticks = None if a.ticks is None or b.ticks is None else a.ticks + b.ticks
-        state = self.protocol.then(a.state, b.state)
-        return self.packing.pack(Row(state, a.nonfinite + b.nonfinite, ticks))
+        return Row(self.protocol.then(a.state, b.state), a.nonfinite + b.nonfinite, ticks)
 
     def split(self, arrays: Arrays, n: int) -> Arrays:
         if self.replicated:
@@ -181,7 +182,7 @@ class Recipe:
             results, skipped = missing.withheld(results, self.metric.lifetime), missing.skipped
         return Reading(results, _with_stopped_counts(skipped, results))
 
-    def _empty_row(self) -> Row:
+    def empty_row(self) -> Row:
         return Row(self.metric.init(), Count.zero(), Count.zero() if self.replicated else None)
 
 

@@ -46,22 +46,19 @@ def test_it_learns_counts_right_and_gathers_no_gradient(monkeypatch):
     elements = state[0]["tokens"]["embedding"].size
     assert results["grad"]["tokens"]["embedding"]["count"] == 6 * elements
     assert results["grad_histogram"]["tokens"]["embedding"].sum() == 6 * elements
-    block, activations = results["block"], 6 * example.MICROBATCHES * 4 * size.length * size.width
-    for key in ("output", "input_grad"):
-        assert block[key]["count"].tolist() == [activations] * 12 and all(block[key]["std"] > 0)
-    assert block["output"]["min"].min() < block["output_quantiles"]["p50"]
+    for sizes in results["model"]["blocks"].values():
+        assert ((sizes["rms"] > 0) & (sizes["rms"] < sizes["max_abs"])).tolist() == [True] * 12
+    assert set(results["model"]["blocks"]) == {"output", "output_grad"}
     assert (results["optimizer"]["grad_norm"]["blocks"]["min"] > 0).tolist() == [True] * 12
-    assert all(0 <= share < 1 for share in block["dead_units"])
     assert "_first_nonfinite" not in results
 
     collective = r"= (.*?) (?:all-\w+|collective-permute)[\w-]*\(.*jit\((?:advance|measure)\)"
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(collective, program.as_text())))
     sizes = {math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes}
-    bins = jax.tree.leaves(jm.Quantiles().init())[0].size  # and a spare one, for any size of value
     smallest_shard = min(leaf.size for leaf in jax.tree.leaves(state[0])) / mesh.size
-    assert max(sizes - {bins, bins + 1}) < smallest_shard
+    assert max(sizes, default=0) < smallest_shard
 
     state[0]["blocks"]["up"]["kernel"] = state[0]["blocks"]["up"]["kernel"].at[7].set(np.nan)
     _, metrics = program(metrics, state, next(data))
     place = jm.summarize(metrics)["_first_nonfinite"]
-    assert place == {"key": "block/output", "call": 12, "loop": [0, 7]}
+    assert place == {"key": "model/blocks/output", "call": 12, "loop": [0, 7]}

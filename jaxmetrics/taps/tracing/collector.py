@@ -218,7 +218,7 @@ class Collector(Visitor):
         alike: dict[tuple, dict[Tick, Feed]] = collections.defaultdict(dict)
         for tick, feed, recipe, apart in self.waiting:
             kind = feed.signature if feed.size <= MOST_STACKED else tick
-            alike[recipe, apart, kind if recipe else None][tick] = feed
+            alike[(recipe, apart, kind) if recipe else (None, (), None)][tick] = feed
         metrics, found = self.metrics, list(self.left.partials)
         for (recipe, apart, _), feeds in alike.items():
             if recipe is None:
@@ -232,7 +232,10 @@ class Collector(Visitor):
 
     def _merged(self) -> Self:
         """The collector with nothing left."""
-        last = self._measured()
+        # A value that is its key's only one here goes straight into the state, which is quicker.
+        counts = collections.Counter(each.tick.key for each in self.waiting)
+        waiting = (x._replace(recipe=None) if counts[x.tick.key] == 1 else x for x in self.waiting)
+        last = self.replace_with(waiting=tuple(waiting))._measured()
         if not last.left.partials:
             return last.replace_with(left=Left())
         found = partials.joined(last.left.partials)
