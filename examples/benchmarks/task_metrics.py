@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import metrax
 import numpy as np
 import timing
 
@@ -32,49 +31,54 @@ class Contest(NamedTuple):
     convert: Callable[[jax.Array], jax.Array] = lambda outputs: outputs  # to what metrax takes
 
 
-class _IoU:
-    """metrax's mean IoU, over all classes."""
-
-    @staticmethod
-    def from_model_output(predictions: jax.Array, labels: jax.Array) -> Any:
-        images = predictions[None, None], labels[None, None]
-        return metrax.IoU.from_model_output(*images, CLASSES, jnp.arange(CLASSES))
-
-
 def argmax(logits: jax.Array) -> jax.Array:
     return logits.argmax(-1)
 
 
-CONTESTS = {
-    "Accuracy of classes": Contest(jm.Accuracy("x", "y"), [metrax.Accuracy], "guess", "class"),
-    f"Accuracy of {CLASSES} logits": Contest(
-        jm.Accuracy("x", "y"), [metrax.Accuracy], "logits", "class", argmax
-    ),
-    f"Accuracy of {MANY_CLASSES} logits": Contest(
-        jm.Accuracy("x", "y"), [metrax.Accuracy], "many_logits", "class", argmax
-    ),
-    "Classification, 2 classes": Contest(
-        jm.Classification("x", "y", 2, threshold=0.5),
-        [metrax.Precision, metrax.Recall],
-        "probability",
-        "binary",
-    ),
-    f"Classification, {CLASSES} classes": Contest(
-        jm.Classification("x", "y", CLASSES), [metrax.Accuracy, _IoU], "logits", "class", argmax
-    ),
-    "Auc": Contest(
-        jm.Auc("x", "y", from_logits=False), [metrax.AUCROC, metrax.AUCPR], "probability", "binary"
-    ),
-    "Calibration": Contest(
-        jm.Calibration("x", "y", from_logits=False), [], "probability", "binary"
-    ),
-    "Regression": Contest(
-        jm.Regression("x", "y"),
-        [metrax.MSE, metrax.RMSE, metrax.MAE, metrax.RSQUARED],
-        "probability",
-        "target",
-    ),
-}
+def contests() -> dict[str, Contest]:
+    import metrax  # which the run on an accelerator does without
+
+    class IoU:
+        """metrax's mean IoU, over all classes."""
+
+        @staticmethod
+        def from_model_output(predictions: jax.Array, labels: jax.Array) -> Any:
+            images = predictions[None, None], labels[None, None]
+            return metrax.IoU.from_model_output(*images, CLASSES, jnp.arange(CLASSES))
+
+    return {
+        "Accuracy of classes": Contest(jm.Accuracy("x", "y"), [metrax.Accuracy], "guess", "class"),
+        f"Accuracy of {CLASSES} logits": Contest(
+            jm.Accuracy("x", "y"), [metrax.Accuracy], "logits", "class", argmax
+        ),
+        f"Accuracy of {MANY_CLASSES} logits": Contest(
+            jm.Accuracy("x", "y"), [metrax.Accuracy], "many_logits", "class", argmax
+        ),
+        "Classification, 2 classes": Contest(
+            jm.Classification("x", "y", 2, threshold=0.5),
+            [metrax.Precision, metrax.Recall],
+            "probability",
+            "binary",
+        ),
+        f"Classification, {CLASSES} classes": Contest(
+            jm.Classification("x", "y", CLASSES), [metrax.Accuracy, IoU], "logits", "class", argmax
+        ),
+        "Auc": Contest(
+            jm.Auc("x", "y", from_logits=False),
+            [metrax.AUCROC, metrax.AUCPR],
+            "probability",
+            "binary",
+        ),
+        "Calibration": Contest(
+            jm.Calibration("x", "y", from_logits=False), [], "probability", "binary"
+        ),
+        "Regression": Contest(
+            jm.Regression("x", "y"),
+            [metrax.MSE, metrax.RMSE, metrax.MAE, metrax.RSQUARED],
+            "probability",
+            "target",
+        ),
+    }
 
 
 def batches(shape: tuple[int, int]) -> dict[str, jax.Array]:
@@ -189,6 +193,6 @@ def main() -> None:
     rows = []
     for size, updates in UPDATES.items():
         data = batches((updates, size))
-        rows += [[name, f"{size:,}", *compare(each, data)] for name, each in CONTESTS.items()]
+        rows += [[name, f"{size:,}", *compare(each, data)] for name, each in contests().items()]
     timing.show("Task metrics", ["Update", "Batch", "jaxmetrics", "metrax", "Ratio"], rows)
     options()
