@@ -1,6 +1,7 @@
 """`instrument` and `watch` on 48 layers, against the same numbers taken in plain `jnp`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -137,12 +138,12 @@ def compare(model: Model) -> tuple[list[str], jm.Metrics]:
 
 
 def report_ratio(metrics: jm.Metrics) -> float:
-    """A report of these keys, to one of as many plain means as they have numbers."""
-    numbers = sum(map(np.size, flatten(jm.summarize(metrics)["model"]).values()))
-    means = jm.Metrics({f"mean/{n}": jm.Mean() for n in range(numbers)})
-    means = means.update({f"mean/{n}": 1.0 for n in range(numbers)})
+    """A report of these keys, to one in which each of their numbers is a key with a plain mean."""
+    found = flatten(jm.summarize(metrics)["model"], "model").items()
+    names = [f"{key}/{n}" if np.ndim(x) else key for key, x in found for n in range(np.size(x))]
+    means = jm.Metrics(dict.fromkeys(names, jm.Mean())).update(dict.fromkeys(names, 1.0))
     with jm.Reporter([jm.writers.Memory()]) as reporter:
-        count = iter(range(10**9))
+        count = itertools.count()
 
         def report(state: jm.Metrics) -> None:
             reporter.report(state, step=next(count))

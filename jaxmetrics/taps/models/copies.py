@@ -53,8 +53,8 @@ def _reporting(
     members = {x: reported(x) for x in names if _is_method(inspect.getattr_static(cls, x))}
     if not members:  # and equinox accepts no subclass of its `StateIndex`
         return cls
-    members |= {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__} {MARK} {path!r}"}
-    subclass = types.new_class(cls.__name__, (cls,), options, lambda body: body.update(members))
+    labels = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__} {MARK} {path!r}"}
+    subclass = types.new_class(cls.__name__, (cls,), options, lambda x: x.update(members, **labels))
     _originals[subclass] = cls
     return subclass
 

@@ -11,7 +11,7 @@ from jaxmetrics.taps.models.trees import replaced
 
 Module = eqx.Module
 
-_Jitted = type(eqx.filter_jit(abs))
+_Jitted: Any = type(eqx.filter_jit(abs))
 
 
 def is_state(node: Any) -> bool:

@@ -105,10 +105,11 @@ def _in_use(*frameworks: str) -> Iterator[ModuleType]:
 
 def _called(model: Any, recorder: Recorder, args: tuple, kwargs: dict) -> Any:
     is_method = hasattr(model, "__func__") and hasattr(model, "__self__")
-    module, method = (model.__self__, model.__func__.__name__) if is_method else (model, "__call__")
+    module = model.__self__ if is_method else model
     for framework in _in_use("flax.nnx", "equinox"):
         if isinstance(module, framework.Module):
             recorder.is_state = framework.is_state
+            method = _name_of(model) if is_method else "__call__"
             try:
                 return framework.call(module, method, args, kwargs)
             except (TypeError, ValueError) as error:
@@ -119,6 +120,13 @@ def _called(model: Any, recorder: Recorder, args: tuple, kwargs: dict) -> Any:
                     )
                 raise
     return model(*args, **kwargs)
+
+
+def _name_of(method: Any) -> str:
+    """Its `__name__` may be that of a decorator's inner function."""
+    cls = type(method.__self__)
+    names = (name for name in dir(cls) if getattr(cls, name, None) is method.__func__)
+    return next(names, method.__func__.__name__)
 
 
 def _check(model: Any, metric: Any) -> None:

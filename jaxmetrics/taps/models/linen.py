@@ -26,7 +26,7 @@ def intercepting(recorder: Recorder) -> contextlib.AbstractContextManager:
         if top.path or type(top) is applies[-1].root:
             return applies[-1]
         name = top.name or type(top).__name__
-        model = type(top), name, shapes_of(top.variables.get("params"))
+        model: tuple = type(top), name, shapes_of(top.variables.get("params"))
         return _Apply(type(top), recorder.root_of(model, name))
 
     def intercept(method: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

@@ -88,8 +88,8 @@ class ModuleTap(Tap):
         old = self.rebuild
         assert isinstance(old, Output)
         is_around_model = old.masks_lanes > 0 or any(dim is not None for dim in dims[1:])
-        lanes = {"lanes": old.lanes + 1, "masks_lanes": old.masks_lanes + is_around_model}
-        output = dataclasses.replace(old, shape=(size, *old.shape), **lanes)
+        shape, masks_lanes = (size, *old.shape), old.masks_lanes + is_around_model
+        output = dataclasses.replace(old, shape=shape, lanes=old.lanes + 1, masks_lanes=masks_lanes)
         return dataclasses.replace(self, rebuild=output)
 
 

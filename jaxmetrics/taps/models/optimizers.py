@@ -153,7 +153,7 @@ class _Watcher:
         check = functools.partial(self._check_shards, outline, untracked)
         watched = Watched((self, outline), check)
 
-        def tap(values: dict[str, Any], **options: Any) -> None:
+        def tap(values: Any, **options: Any) -> None:
             tap_with(self.key, functools.reduce(Masked, flags, values), watched=watched, **options)
 
         taps: dict[tuple, dict[str, Any]] = collections.defaultdict(dict)

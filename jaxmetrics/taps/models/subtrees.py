@@ -104,12 +104,13 @@ def _norms(
         pieces.append(squares.reshape(len(squares), -1))
         count += positions.size
 
-    rows: list[np.ndarray] = []  # for each subtree or layer of one, the positions to add up
-    places, wholes = {}, collections.defaultdict(list)
+    rows: list[list[int]] = []  # for each subtree or layer of one, the positions to add up
+    wholes: dict[str, list[int]] = collections.defaultdict(list)  # for each tree, its rows
+    places = {}
     for (name, subtree), each in members.items():
         places[name, subtree] = len(rows) + np.arange(each[0].size).reshape(each[0].shape)
         wholes[name] += list(places[name, subtree].flat)
-        rows += list(np.reshape(each, (len(each), -1)).T)
+        rows += np.reshape(each, (len(each), -1)).T.tolist()
     places |= {(name, TOTAL): np.array(len(rows) + at) for at, name in enumerate(wholes)}
     parts = _added(jnp.concatenate(pieces, axis=1), rows)
     parts = lax.psum(parts, axes) if axes else parts

@@ -11,8 +11,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen as nn
-from flax import nnx
 
 from jaxmetrics.core.keys import join, nest
 
@@ -125,21 +125,27 @@ def called(module, x):
     return module(x)
 
 
-class Nnx(nnx.Module):
-    def __init__(self, kind, w, a=None, b=None):
-        self.kind, self.a, self.b = kind, a, b
-        self.w = None if w is None else nnx.Param(w)
+@functools.cache
+def nnx_class():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind JAX
 
-    def __call__(self, x):
-        if self.kind == "scan":
-            return nnx.scan(called, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.a, x)
-        if self.kind == "time":  # with the parameters in the carry, as `nnx.RNN` has them
-            axes = nnx.StateAxes({...: nnx.Carry}), nnx.Carry
-            return nnx.scan(called, in_axes=axes, out_axes=nnx.Carry, length=STEPS)(self.a, x)
-        vmap = functools.partial(nnx.vmap, in_axes=(None, 0))
-        if transform := {"remat": nnx.remat, "jit": nnx.jit, "vmap": vmap}.get(self.kind):
-            return transform(called)(self.a, x)
-        return forward(self.kind, x, None if self.w is None else self.w[...], self.a, self.b)
+    class Nnx(nnx.Module):
+        def __init__(self, kind, w, a=None, b=None):
+            self.kind, self.a, self.b = kind, a, b
+            self.w = None if w is None else nnx.Param(w)
+
+        def __call__(self, x):
+            if self.kind == "scan":
+                return nnx.scan(called, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.a, x)
+            if self.kind == "time":  # with the parameters in the carry, as `nnx.RNN` has them
+                axes = nnx.StateAxes({...: nnx.Carry}), nnx.Carry
+                return nnx.scan(called, in_axes=axes, out_axes=nnx.Carry, length=STEPS)(self.a, x)
+            vmap = functools.partial(nnx.vmap, in_axes=(None, 0))
+            if transform := {"remat": nnx.remat, "jit": nnx.jit, "vmap": vmap}.get(self.kind):
+                return transform(called)(self.a, x)
+            return forward(self.kind, x, None if self.w is None else self.w[...], self.a, self.b)
+
+    return Nnx
 
 
 class Equinox(eqx.Module):
@@ -172,4 +178,4 @@ def built(framework, plan, weights):
     if framework == "haiku":
         apply = hk.transform(lambda x: Haiku(plan, "net")(x)).apply
         return functools.partial(apply, {path: {"w": w} for path, w in weights.items()}, None)
-    return objects(Nnx if framework == "nnx" else Equinox, plan, "")
+    return objects(nnx_class() if framework == "nnx" else Equinox, plan, "")

@@ -1,7 +1,5 @@
 """`instrument` on the things that real models do. Random ones are in `test_random_models.py`."""
 
-import concurrent.futures
-
 import chex
 import equinox as eqx
 import haiku as hk
@@ -10,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
+from tests.taps.models.outlines import tapped
 from tests.taps.results import collected, results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -22,13 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEY = jax.random.key(0)
 X = jnp.arange(12.0).reshape(4, 3) / 4 - 1
 MAX = jm.Max()
-
-
-def tapped(f, *args):
-    """The shape of each key's result, without compiling anything."""
-    state = jax.eval_shape(jm.collect(f), jm.Metrics(), *args)[1]
-    empty = flatten(jm.summarize(jm.Metrics().declare(state)))
-    return {key.removeprefix("model/"): np.shape(x) for key, x in empty.items()}
 
 
 def tapped_in_linen(model, *args, **options):
@@ -148,7 +139,7 @@ def test_include_and_grads():
 
 
 def test_mistakes_say_what_to_pass():
-    for model in (nn.Dense(2), nnx.Linear, hk.transform(abs), {"w": X}):
+    for model in (nn.Dense(2), eqx.nn.Linear, hk.transform(abs), {"w": X}):
         with pytest.raises(TypeError, match=r"Pass an nnx or equinox module.*model\.apply"):
             jm.instrument(model)
     model = eqx.nn.Linear(3, 3, key=KEY)
@@ -210,35 +201,6 @@ def test_gradients_are_added_in_the_same_order():
     chex.assert_trees_all_equal(collected(grad, x)[0], jax.jit(grad)(x))
 
 
-class Stateful(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.norm, self.dropout = nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(1, 3, decode=True, rngs=rngs)
-        self.attention.init_cache((4, 2, 3))
-
-    def step(self, x):
-        x = self.attention(self.dropout(self.norm(x))[:, None])
-        self.norm.sow(nnx.Intermediate, "seen", x)
-        return x, self.norm
-
-
-@pytest.mark.slow
-def test_an_nnx_model_updates_its_statistics_streams_and_caches():
-    def twice(model):
-        step = jm.instrument(model.step, metric=MAX, include=["norm", "attention/*"])
-        (first, _), (second, norm) = step(X), step(X)
-        assert norm is model.norm
-        return first, second
-
-    plain, model = Stateful(), Stateful()
-    result, metrics = nnx.jit(jm.collect(twice))(jm.Metrics(), model)
-    chex.assert_trees_all_equal(result, nnx.jit(twice)(plain))
-    assert nnx.graphdef(model) == nnx.graphdef(plain)
-    chex.assert_trees_all_equal(*(nnx.state(x, nnx.Not(nnx.RngKey)) for x in (model, plain)))
-    assert jm.summarize(metrics)["model"]["attention"]["out"]["output"] == np.max(result)
-
-
 @pytest.mark.slow
 def test_linen_and_equinox_return_their_state():
     def layers(module, x):
@@ -263,29 +225,6 @@ def test_linen_and_equinox_return_their_state():
         result, found = collected(function)
         chex.assert_trees_all_equal(*map(jax.tree.leaves, (result, jax.jit(function)())))
         assert flatten(found["model"])[last] == found["model"]["output"] == result[0].max()
-
-
-def test_classes_and_other_threads_are_left_alone():
-    dense, methods = nn.Dense(2), dict(vars(nnx.Linear))
-    params = jax.eval_shape(dense.init, KEY, X)
-
-    def elsewhere():
-        assert type(model.layers[0]) is nnx.Linear and dict(vars(nnx.Linear)) == methods
-        return tapped(lambda params: (model.layers[0](X), dense.apply(params, X)), params)
-
-    def meanwhile(x):
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            assert threads.submit(elsewhere).result() == {}
-        return x
-
-    model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), meanwhile)
-    assert set(tapped(jm.instrument(model, metric=MAX), X)) == {"output", "layers/0/output"}
-    assert elsewhere() == {}
-
-
-def test_nnx_modules_inside_linen_are_remarked():
-    with pytest.warns(UserWarning, match="cannot see the nnx modules"):
-        tapped_in_linen(nnx.bridge.to_linen(nnx.Linear, 3, 2), X)
 
 
 @pytest.mark.end_to_end
