@@ -1,7 +1,7 @@
 """Calls a copy of a flax nnx model whose modules report their calls; see `copies.py`.
 
 The copy shares the model's variables, so batch statistics, random streams and caches are updated in
-place. Attributes that it gains or loses, as by `sow`, are handed to the model after the call.
+place. Attributes that it gains or loses are handed to the model after the call.
 """
 
 from typing import Any

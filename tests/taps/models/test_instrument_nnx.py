@@ -28,7 +28,7 @@ class Stateful(nnx.Module):
 
     def step(self, x):
         x = self.attention(self.dropout(self.norm(x))[:, None])
-        self.norm.sow(nnx.Intermediate, "seen", x)
+        self.norm.seen = nnx.Intermediate(x)
         return x, self.norm
 
 
