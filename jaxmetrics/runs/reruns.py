@@ -8,7 +8,7 @@ If it does neither, it is a late evaluation, and the run keeps its config.
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxmetrics.results.record import Record
 from jaxmetrics.results.secrets import without_secrets
@@ -49,13 +49,13 @@ class OtherConfig:
             self.late_record = None
             raise ValueError(self.refusal)
 
-    def takes_over_with(self, record: Record) -> bool:
-        """Whether this is the job's first record past the run's end."""
-        if self._has_taken_over:
-            return False
-        self._has_taken_over = training_step(record) > self._reached.furthest
-        self.late_record = None if self._has_taken_over else record
-        return self._has_taken_over
+    def admit(self, record: Record, store_config: Callable[[Record], None]) -> None:
+        """Makes the job's config the run's, once a record lies past the run's end."""
+        if not self._has_taken_over:
+            self.late_record = record
+            if training_step(record) > self._reached.furthest:
+                store_config(record)
+                self._has_taken_over, self.late_record = True, None
 
 
 def _pieces_in(folder: Location) -> Iterator[Piece]:

@@ -188,8 +188,8 @@ class FolderWriter(abc.ABC):
             run.leads = bool(repeated) or is_past_the_end or self._resume_step is not None
             if run.leads:
                 run.ownership.mark_open()
-        if run.other_config and run.other_config.takes_over_with(record):
-            run.ownership.store_config(record)
+        if run.other_config:
+            run.other_config.admit(record, run.ownership.store_config)
         if repeated:
             run.ownership.check()
             resuming.supersede_repeated(self._format.files_of(log), run.earlier, record)
@@ -198,8 +198,8 @@ class FolderWriter(abc.ABC):
                 self._has_told_of_repeats = True
                 warnings.warn(
                     f"{without_secrets(str(run.folder))} already has {min(repeated)!r} from step "
-                    f"{step} on. This job's values take the place of such earlier "
-                    "ones, which move to the files with 'superseded' in their names.",
+                    f"{step} on. This job's values take the place of such earlier ones, "
+                    "which move to the files with 'superseded' in their names.",
                     stacklevel=1,
                 )
 

@@ -124,9 +124,10 @@ def test_page_and_status_show_a_stored_runs_problems_but_not_its_secrets(tmp_pat
     shutil.copytree(SAMPLE, runs := tmp_path / "runs")
     with pytest.raises(OSError), jm.Reporter([jm.writers.Jsonl(runs, resume_step=2)]):
         raise OSError(f"No answer from db://me:{SECRET}@host")
-    with jm.Reporter([jm.writers.Jsonl(runs)]) as reporter:
+    with jm.Reporter([jm.writers.Jsonl(runs)], config={"hf_token": "other", "lr": 0.1}) as reporter:
         for step, loss in enumerate([1.0, float("nan")]):
             reporter.write({"loss": loss}, step, config={"api_key": SECRET, "seed": 1})
     for text in (jm.read_status(runs).to_csv(), jm.to_html(runs)):
         assert SECRET not in text
         assert "OSError: No answer from" in text
+        assert "non-finite" in text
