@@ -27,7 +27,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, select
 from jaxmetrics.core.reductions import Operands, exact_sum, in_range, reduce_all, reduce_groups
 from jaxmetrics.core.reductions.passes import FEW_GROUPS
-from jaxmetrics.core.terms import Term, all_of, is_finite, masked, operands_of, shape_of
+from jaxmetrics.core.terms import Term, all_of, masked, operands_of, shape_of
 
 if TYPE_CHECKING:
     from jaxmetrics.core.membership import Membership
@@ -205,7 +205,7 @@ def _made_from(
     skipped: Skipped,
     integers: Any = None,
 ) -> Batch:
-    valid = all_of([*map(is_finite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
+    valid = all_of([*map(jnp.isfinite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
     shown = valid.astype(float_dtype()) if weights is None else masked(valid, weights, 0)
     batch = Batch(masked(valid, values, 0), valid, shown, _integers=masked(valid, integers, 0))
     return with_private(
@@ -294,15 +294,16 @@ def _by_element(
     batch: Batch, operands: Operands, codes: Array, groups: int
 ) -> tuple[Operands, Count | None]:
     """Reduces by a code for each element, and counts the non-finite ones."""
-    wanted = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
-    # Not by `is_finite`: XLA would store flags that a scatter shared with a pass.
-    usable = [jnp.isfinite(floats) for floats in batch._checked]
-    if groups <= FEW_GROUPS or not usable:
-        counts = {"terms": operands.counts["terms"], "valid": all_of([wanted, *usable])}
+    counts = dict(operands.counts)
+    skipped = counts.pop("skipped", jnp.zeros(codes.shape, bool))
+    if groups <= FEW_GROUPS or not batch._checked:
+        counts.setdefault("valid", ~skipped)
         return reduce_groups(operands._replace(counts=counts), codes, groups), None
     # The non-finite ones make one more group of the scatter, and so need no pass of their own.
-    operands = operands._replace(counts={"terms": operands.counts["terms"], "valid": wanted})
-    codes = jnp.where(all_of(usable), in_range(codes, groups) + 1, 0)
-    found = reduce_groups(operands, codes, groups + 1)
-    skipped = jax.tree.map(lambda words: words[0], found.counts["valid"])
-    return jax.tree.map(lambda x: x[1:], found), skipped
+    counts["valid"] = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
+    # These are not the flags above, which XLA would store if a pass used them too.
+    usable = all_of([jnp.isfinite(floats) for floats in batch._checked])
+    codes = jnp.where(usable, in_range(codes, groups) + 1, 0)
+    found = reduce_groups(operands._replace(counts=counts), codes, groups + 1)
+    in_first = jax.tree.map(lambda words: words[0], found.counts["valid"])
+    return jax.tree.map(lambda x: x[1:], found), in_first

@@ -40,7 +40,7 @@ def map_groups(
         return advance(state, own), skipped.count
 
     mapped = jax.vmap(one_group, out_axes=(0, None), axis_name=axis_name)
-    states, skipped = mapped(states, jax.lax.iota(np.int32, groups))
+    states, skipped = mapped(states, jnp.asarray(np.arange(groups, dtype=np.int32)))
     if batch._skipped:
         batch._skipped.offer(skipped)
     return states

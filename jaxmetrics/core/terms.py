@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Array, namespace
 from jaxmetrics.core.reductions import Operands
+from jaxmetrics.core.reductions.operands import bits_of
 
 Term = Callable[..., Array]  # an elementwise function of a batch's values
-
-_EXPONENT = 0x7F800000
 
 
 def operands_of(
@@ -25,10 +23,12 @@ def operands_of(
     checked: Sequence[Array],
 ) -> Operands:
     """Each term's masked results, beside any weights and any flags for skipped and for valid."""
-    usable = [is_finite(floats) for floats in checked]
+    usable = all_of([_ones_if_finite(floats) for floats in checked]) if checked else None
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
-        for flags in (*usable, *wanted):
+        if usable is not None:
+            tree = jax.tree.map(lambda x: _masked_by_bits(usable, x, otherwise), tree)
+        for flags in wanted:
             tree = masked(flags, tree, otherwise)
         return tree
 
@@ -43,10 +43,10 @@ def operands_of(
         sums = {"terms": [weights * x for x in found.sums], "weight": weights}
         squares = [weights**0.5 * x for x in found.squares]
     counts = {"terms": if_valid(found.counts)}
-    if usable:
-        counts["skipped"] = all_of([~all_of(usable), *wanted])
+    if usable is not None:
+        counts["skipped"] = all_of([usable == 0, *wanted])
     if wanted:
-        counts["valid"] = all_of([*usable, *wanted])
+        counts["valid"] = if_valid(wanted[0])
     return Operands(if_valid(sums), counts, if_valid(found.maxima, -np.inf), if_valid(squares))
 
 
@@ -70,11 +70,22 @@ def shape_of(values: Any) -> tuple[int, ...]:
     return np.shape(jax.tree.leaves(values)[0])
 
 
-def is_finite(x: Array) -> Array:
-    """`isfinite`, by the exponent's bits, which takes a CPU fewer instructions."""
-    if x.dtype != np.float32 or x.size == 1:
-        return jnp.isfinite(x)
-    return jax.lax.bitcast_convert_type(x, np.int32) & _EXPONENT != _EXPONENT
+def _ones_if_finite(floats: Array) -> Array:
+    """A mask of 32 bits. Bools are so small that XLA would store them, between two kernels."""
+    bits = bits_of(floats.astype(np.float32) if floats.itemsize < 4 else floats)
+    exponent = bits_of(np.array(np.inf, f"f{bits.itemsize}"))
+    return ((bits & exponent) - exponent >> 8 * bits.itemsize - 1).astype(np.int32)
+
+
+def _masked_by_bits(keep: Array, x: Array, otherwise: float) -> Array:
+    if x.dtype == bool:
+        return x.astype(np.int32) & keep != 0
+    bits = bits_of(x)
+    keep = keep.astype(bits.dtype)
+    bits = bits & keep
+    if otherwise:
+        bits |= ~keep & bits_of(np.array(otherwise, x.dtype))
+    return bits.view(x.dtype)
 
 
 def all_of(flags: Sequence[Array]) -> Array:
