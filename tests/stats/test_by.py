@@ -86,14 +86,14 @@ def test_logging_declares_it_once_and_names_become_keys(tmp_path):
     }
 
 
-def test_a_ratio_keeps_its_pairing_and_a_masked_code_drops_the_pair():
+def test_a_masked_code_or_side_drops_a_ratios_pair():
     metrics = jm.Metrics({"r": jm.By("g", jm.Ratio("a", "b"), 2)})
     values = {
         "a": jm.Masked(jnp.array([1.0, 2, 4, 8]), jnp.array([1, 0, 1, 1])),
         "b": jnp.ones(4),
         "g": jm.Masked(jnp.array([0, 0, 1, 1]), jnp.array([1, 1, 1, 0])),
     }
-    assert jm.summarize(metrics.update(values))["r"].tolist() == [0.5, 4]
+    assert jm.summarize(metrics.update(values))["r"].tolist() == [1, 4]
 
 
 @pytest.mark.slow
