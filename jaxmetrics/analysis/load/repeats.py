@@ -59,8 +59,6 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
 
 def in_step_order(curve: Curve) -> Curve:
     """One curve as `without_repeats` leaves it by default."""
-    if (curve[0][1:] > curve[0][:-1]).all():
-        return curve
     return _joined(_last_attempts(curve) if _starts_again(curve[0]) else curve, "mean")
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,16 +69,21 @@ class Progress:
             return
         self._step = int(steps[-1])
         for key, (at, values) in log.curves.items():
-            last = np.flatnonzero(values > 0)[-1:] if is_under(key, NONFINITE) else [-1]
-            if len(last):
+            if not is_under(key, NONFINITE):
+                self._newest[key] = at[-1:].copy(), values[-1:].copy()
+            elif (last := np.flatnonzero(values > 0)[-1:]).size:
                 self._newest[key] = at[last], values[last]
-        self._values = {key: _newest_value(self._newest, key) for key in self._newest}
+        self._values = {key: values.item() for key, (_, values) in self._newest.items()}
         found = [self._nonfinite, first_nonfinite(log.curves)]
         self._nonfinite = min(filter(None, found), default=None)
+        if self._nonfinite:
+            self._values |= {key: math.nan for key in self._newest if _is_lost(self._newest, key)}
         self._place = self._place or next(iter(log.first_nonfinite), None)
         if self._finding is None:
             if findings is None:
-                curves = {key: in_step_order(curve) for key, curve in log.curves.items()}
+                curves = log.curves
+                if not (steps[1:] > steps[:-1]).all():
+                    curves = {key: in_step_order(curve) for key, curve in curves.items()}
                 findings = self._diagnosis.add_curves(curves)
             self._finding = next((each for each in findings if each.kind != "nonfinite"), None)
         is_timed = np.isfinite(times)
@@ -143,10 +149,10 @@ def summary(rows: Sequence[Status]) -> str:
     return text
 
 
-def _newest_value(newest: Curves, key: str) -> float:
-    """NaN if the key has had nothing but non-finite values since its last point."""
-    (step,), (value,) = newest[key]
-    return math.nan if (skipped_values(newest, key)[0] > step).any() else value.item()
+def _is_lost(newest: Curves, key: str) -> bool:
+    """Whether the key has had nothing but non-finite values since its last point."""
+    (step,), _ = newest[key]
+    return bool((skipped_values(newest, key)[0] > step).any())
 
 
 def _last_moments(steps: np.ndarray, times: np.ndarray) -> Curve:
@@ -162,7 +168,7 @@ def _pace(steps: np.ndarray, times: np.ndarray) -> tuple[float, float]:
     gains, gaps = np.diff(steps), np.diff(times)
     if not (gaps > 0).any():
         return math.nan, 0.0
-    usual = float(np.median(gaps[gaps > 0]))
+    usual = statistics.median(gaps[gaps > 0].tolist())
     is_training = (gaps > 0) & (gaps <= _longest_pause(usual))
     return float(gains[is_training].sum() / gaps[is_training].sum()), usual
 

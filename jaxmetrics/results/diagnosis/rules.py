@@ -4,6 +4,7 @@ Both work on logarithms, so that a change is a factor, whatever the units. Both 
 reports with a past that ends a little earlier, so that a fault does not hide in its own beginning.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -16,9 +17,9 @@ from jaxmetrics.results.diagnosis.keys import Sizes, Total
 _GAP = 8  # reports between the past and the present
 _RECENT = 20  # reports in the recent past
 _SETTLED = 8  # reports in a past, before its spread means anything
+_SPREADS = 3  # so far from its mean, a value has left its past
 
 _LAYER_FACTOR = math.log(4)
-_LAYER_SPREADS = 3
 _LAYER_REPORTS = 3  # for so long, a layer must be out of line
 _APART = math.log(2)  # a layer that only catches up with the others is fine
 _LOG_OF_ZERO = -1000.0  # below that of any float
@@ -55,12 +56,15 @@ class Sign(NamedTuple):
     lasts_until: int = 0
 
 
-class _Past(NamedTuple):
+class _Past:
     """Statistics of the logarithms, with a row for each new report. NaN where there are none."""
 
-    size: np.ndarray
-    mean: np.ndarray
-    spread: np.ndarray
+    def __init__(self, sums: np.ndarray) -> None:
+        self.size, self.mean, self._squares = sums[0], sums[1] / sums[0], sums[2]
+
+    @functools.cached_property
+    def spread(self) -> np.ndarray:
+        return np.sqrt(np.abs(self._squares / self.size - self.mean**2))
 
 
 class _History:
@@ -75,15 +79,20 @@ class _History:
         known = np.where(is_known, logs, 0)
         sums = np.concatenate([self._sums, [is_known, known, known * known]], axis=1)
         new = sums[:, -len(logs) - 1 :]
-        np.cumsum(new, axis=1, out=new)
+        new.cumsum(axis=1, out=new)
         self._sums = sums[:, len(logs) :].copy()
         whole = sums[:, _RECENT:-_GAP]
-        return _past_of(*(whole - sums[:, : len(logs)])), _past_of(*whole)
+        return _Past(whole - sums[:, : len(logs)]), _Past(whole)
 
 
-def _past_of(size: np.ndarray, total: np.ndarray, squares: np.ndarray) -> _Past:
-    mean = total / size
-    return _Past(size, mean, np.sqrt(np.abs(squares / size - mean * mean)))
+class _Move(NamedTuple):
+    """A layer that is out of line, and how far each layer has moved in the same direction."""
+
+    row: int
+    column: int
+    direction: int
+    sizes: np.ndarray
+    excess: np.ndarray  # beyond what the calmest layers did
 
 
 class LayerRule:
@@ -105,58 +114,59 @@ class LayerRule:
         """Takes a row of sizes for each new report."""
         logs = np.maximum(np.log(values), _LOG_OF_ZERO)
         recent, whole = self._history.extend(logs)
-        # So few reports may be calm by chance.
-        recent = recent._replace(spread=whole.spread.clip(recent.spread, 1.5 * recent.spread))
         rows = np.concatenate([self._newest, logs])
         self._newest = rows[len(logs) :].copy()
-        held = [rows[lag : lag + len(logs)] for lag in range(_LAYER_REPORTS)]
-        lowest, highest = np.min(held, axis=0), np.max(held, axis=0)
-        found = []
-        for past in (recent, whole):
-            least = np.maximum(_LAYER_FACTOR, _LAYER_SPREADS * past.spread)
-            for direction, moves in ((1, lowest - past.mean), (-1, past.mean - highest)):
-                has_left = (moves >= least) & (past.size >= _SETTLED) & ~self._has_moved
-                at = np.flatnonzero(has_left.any(axis=1))
-                if not at.size:
-                    continue
-                now = direction * logs[at]
-                changes = now - direction * past.mean[at]
-                changes -= np.maximum(_of_the_calmest(changes), 0)
-                is_odd = has_left[at] & (changes >= _LAYER_FACTOR)
-                is_odd &= now - _of_the_calmest(now) >= _APART
-                for layer in np.flatnonzero(is_odd.any(axis=0)):
-                    first = is_odd[:, layer].argmax()
-                    found.append(
-                        (at[first], layer, direction, changes[first], past.mean[at[first]])
-                    )
-        for row, layer, direction, changes, usual in sorted(found, key=lambda each: each[:2]):
-            if not self._has_moved[layer]:
-                self._has_moved[layer] = True
-                yield self._sign(int(steps[row]), layer, direction, changes, logs[row] - usual)
+        if not any((np.abs(logs - past.mean) >= _LAYER_FACTOR).any() for past in (recent, whole)):
+            return
+        held = sliding_window_view(rows, len(logs), axis=0).swapaxes(1, 2)
+        lowest, highest = held.min(axis=0), held.max(axis=0)
+        recent_spread = whole.spread.clip(recent.spread, 1.5 * recent.spread)  # it may be by chance
+        moves: list[_Move] = []
+        for past, spread in ((recent, recent_spread), (whole, whole.spread)):
+            least = np.maximum(_LAYER_FACTOR, _SPREADS * spread)
+            least[(past.size < _SETTLED) | self._has_moved] = np.inf
+            moves += _first_moves(1, lowest - past.mean >= least, logs, past.mean)
+            moves += _first_moves(-1, past.mean - highest >= least, logs, past.mean)
+        for move in sorted(moves, key=lambda move: (move.row, move.column)):
+            if not self._has_moved[move.column]:
+                self._has_moved[move.column] = True
+                yield self._sign(int(steps[move.row]), move)
 
-    def _sign(
-        self, step: int, layer: int, direction: int, changes: np.ndarray, factors: np.ndarray
-    ) -> Sign:
+    def _sign(self, step: int, move: _Move) -> Sign:
         """Names where the change begins, since a layer passes it on, forward or backward."""
-        quantity = self.subject.quantity
-        calm = np.flatnonzero(~(changes >= min(changes[layer] / 2, _LAYER_FACTOR)))
-        first = calm[calm < layer].max(initial=-1) + 1
-        end = calm[calm > layer].min(initial=len(changes))
-        source = first if end == len(changes) else end - 1 if first == 0 else layer
-        moved, named = quantity.layers[first:end], quantity.layers[source]
-        size = abs(factors[source])
-        change = f"{'grew' if direction > 0 else 'shrank'} {_rounded(np.exp(size))} times"
-        if factors[source] < _LOG_OF_ZERO / 2:
+        quantity, column, excess = self.subject.quantity, move.column, move.excess
+        calm = np.flatnonzero(~(excess >= min(excess[column] / 2, _LAYER_FACTOR)))
+        first = calm[calm < column].max(initial=-1) + 1
+        end = calm[calm > column].min(initial=len(excess))
+        source = first if end == len(excess) else end - 1 if first == 0 else column
+        moved, layer, size = quantity.layers[first:end], quantity.layers[source], move.sizes[source]
+        change = f"{'grew' if move.direction > 0 else 'shrank'} {_rounded(np.exp(size))} times"
+        if size > -_LOG_OF_ZERO / 2:
             change = "fell to 0"
+        others = f"while {'the' if len(calm) == len(excess) - 1 else 'some'} other layers did not"
         if len(moved) > 1:
             others = f"and layers {moved[0]} to {moved[-1]} moved together"
-        else:
-            most = "the" if len(calm) == len(changes) - 1 else "some"
-            others = f"while {most} other layers did not"
-        text = f"{self.subject.called} {change} in layer {named} by step {step:,}, {others}"
-        finding = Finding(step, quantity.name, named, "grows" if direction > 0 else "shrinks", text)
+        text = f"{self.subject.called} {change} in layer {layer} by step {step:,}, {others}"
+        finding = Finding(
+            step, quantity.name, layer, "grows" if move.direction > 0 else "shrinks", text
+        )
         # A fault in the forward pass changes the gradients too, but not the other way round.
         return Sign(finding, ("grad" in quantity.name.lower(), len(moved) > 1, -size), moved)
+
+
+def _first_moves(
+    direction: int, has_left: np.ndarray, logs: np.ndarray, usual: np.ndarray
+) -> Iterator[_Move]:
+    """Where each layer that has left its past first leaves the other layers too."""
+    rows = np.flatnonzero(has_left.any(axis=1))
+    if not rows.size:
+        return
+    now, sizes = direction * logs[rows], direction * (logs[rows] - usual[rows])
+    excess = sizes - np.maximum(_of_the_calmest(sizes), 0)
+    is_odd = has_left[rows] & (excess >= _LAYER_FACTOR) & (now - _of_the_calmest(now) >= _APART)
+    for column in np.flatnonzero(is_odd.any(axis=0)).tolist():
+        first = is_odd[:, column].argmax()
+        yield _Move(rows[first], column, direction, sizes[first], excess[first])
 
 
 def _of_the_calmest(rows: np.ndarray) -> np.ndarray:
@@ -182,16 +192,16 @@ class TotalRule:
     def judge(self, steps: np.ndarray, values: np.ndarray) -> Iterator[Sign]:
         """Takes a row with the value of each new report."""
         values = values[:, 0]
-        # Factors mean nothing for a loss that can be negative.
-        is_signed = np.logical_or.accumulate(values < 0) | self._is_signed
-        self._is_signed = is_signed[-1]
-        is_usable = ~is_signed & (values > 0)
-        if not is_usable.any():
-            return
-        new = np.log(values[is_usable])
+        if self._is_signed or not values.min() > 0:  # factors mean nothing once it is negative
+            is_signed = np.logical_or.accumulate(values < 0) | self._is_signed
+            is_usable, self._is_signed = ~is_signed & (values > 0), is_signed[-1]
+            steps, values = steps[is_usable], values[is_usable]
+            if not steps.size:
+                return
+        new = np.log(values)
         recent, whole = self._history.extend(new)
         limits = self._limits(recent, whole)
-        steps, logs = np.append(self._steps, steps[is_usable]), np.append(self._logs, new)
+        steps, logs = np.concatenate([self._steps, steps]), np.concatenate([self._logs, new])
         self._steps, self._logs = steps[-_GAP:].copy(), logs[-_GAP:].copy()
         was_high = logs[_GAP - 1 : -1] > limits  # in the report before
         if not was_high.any():
@@ -221,21 +231,22 @@ class TotalRule:
 
     def _limits(self, recent: _Past, whole: _Past) -> np.ndarray:
         """For each new report, the logarithm above which it is too high."""
-        is_early = whole.size <= _SETTLED
-        if is_early.any():
-            self._start = whole.mean[is_early][-1]
-        start = np.where(is_early, whole.mean, self._start)
+        early = whole.size.searchsorted(_SETTLED, "right")  # so many reports have a short past
+        if early:
+            self._start = whole.mean[early - 1]
         if not self.subject.is_loss:
-            usual = np.maximum(whole.mean, recent.mean)
-            limits = np.maximum(usual + np.maximum(_NORM_FACTOR, 3 * whole.spread), start)
-            return np.where(whole.size >= _SETTLED, limits, np.nan)
-        margin = _LOSS_FACTOR * (1 + 4 / whole.size) + 3 * recent.spread
-        limits = np.maximum(
-            recent.mean + margin, np.logaddexp(recent.mean, start + _SHARE_OF_FIRST_LOSS)
-        )
-        lowest = np.fmin.accumulate(np.fmin(np.where(is_early, np.inf, limits), self._limit))
-        self._limit = lowest[-1]
-        return np.where(is_early, limits, lowest)
+            margin = np.maximum(_NORM_FACTOR, _SPREADS * whole.spread)
+            limits = np.maximum(np.maximum(whole.mean, recent.mean) + margin, self._start)
+            limits[:early] = np.nan
+            return limits
+        start = np.concatenate([whole.mean[:early], np.full(len(whole.mean) - early, self._start)])
+        margin = _LOSS_FACTOR * (1 + 4 / whole.size) + _SPREADS * recent.spread
+        least = np.logaddexp(recent.mean, start + _SHARE_OF_FIRST_LOSS)
+        limits = np.maximum(recent.mean + margin, least)
+        if early < len(limits):
+            limits[early:] = np.minimum.accumulate(np.minimum(limits[early:], self._limit))
+            self._limit = limits[-1]
+        return limits
 
 
 def _rounded(number: float) -> str:

@@ -62,7 +62,8 @@ class Diagnosis:
     def _signs(self, read: _Read) -> Iterator[Sign]:
         for sizes in self._watched.sizes:
             steps, values = read(sum(sizes.parts, ()))
-            rows = sizes.combine(*np.hsplit(values, len(sizes.parts)))
+            by_part = values.reshape(len(steps), len(sizes.parts), len(sizes.quantity.layers))
+            rows = sizes.combine(*by_part.swapaxes(0, 1))
             points = _with_data(steps, np.where(np.isinf(rows), np.nan, rows))
             yield from self._judge(sizes.quantity.name, LayerRule, sizes, *points)
         for total in self._watched.totals:
@@ -115,6 +116,9 @@ def nonfinite_finding(step: int, key: str, place: str | None, keys: Collection[s
 
 
 def _side_by_side(curves: Mapping[str, _Points], keys: Sequence[str]) -> _Points:
+    if len(keys) == 1 and keys[0] in curves:
+        steps, values = curves[keys[0]]
+        return steps, values[:, None].astype(float)
     found = {column: curves[key] for column, key in enumerate(keys) if key in curves}
     distinct = {id(steps): steps for steps, _ in found.values()}  # most curves share their steps
     steps = np.unique(np.concatenate([np.empty(0, np.int64), *distinct.values()]))
