@@ -1,5 +1,6 @@
-"""Runs the tests of exactness on a GPU or TPU, if this machine has one."""
+"""Runs the tests of exactness and of taps on a GPU or TPU, if this machine has one."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,23 +8,34 @@ from pathlib import Path
 
 import pytest
 
-ON_ONE_DEVICE = ["core/test_grouping.py", "stats/test_exactness.py", "stats/test_catalogue.py"]
+ON_ONE_DEVICE = {
+    "core": ["grouping", "large_values", "reduce"],
+    "stats": ["catalogue", "exactness", "magnitude"],
+    "taps": ["collect", "custom_rules", "gradients", "keys", "partials", "stream_taps"],
+}
+
+
+def python(*arguments):
+    # With no platform named, JAX prefers an accelerator.
+    environment = os.environ | {"JAX_PLATFORMS": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parent,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+
+
+@functools.cache
+def has_accelerator():
+    return python("-c", "import jax; print(jax.default_backend())").stdout.strip() != "cpu"
 
 
 @pytest.mark.slow
-def test_the_numbers_are_right_on_an_accelerator():
-    def python(*arguments):
-        # With no platform named, JAX prefers an accelerator.
-        environment = os.environ | {"JAX_PLATFORMS": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        return subprocess.run(
-            [sys.executable, *arguments],
-            cwd=Path(__file__).parent,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-
-    if python("-c", "import jax; print(jax.default_backend())").stdout.strip() == "cpu":
+@pytest.mark.parametrize("folder", ON_ONE_DEVICE)
+def test_the_numbers_are_right_on_an_accelerator(folder):
+    if not has_accelerator():
         pytest.skip("there is no accelerator")
-    tests = python("-m", "pytest", "-q", *ON_ONE_DEVICE)
+    tests = python("-m", "pytest", "-q", *(f"{folder}/test_{n}.py" for n in ON_ONE_DEVICE[folder]))
     assert tests.returncode == 0, tests.stdout

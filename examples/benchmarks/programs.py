@@ -15,6 +15,7 @@ from typing import Any
 import h100_catalogue
 import jax
 import numpy as np
+import tapped_programs
 import timing
 from h100 import compiled, h100s, placed
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -134,4 +135,5 @@ def main() -> None:
     header = ["Metric", "Scatters", "Fewest cells", "Temporaries"]
     timing.show("Scatters of 10^8 values: compiled for an H100, not run", header, scatters(device))
     print(f"Episodes.rollout, 128 steps of 1,024 environments: {rollout(device)}")
+    tapped_programs.report(targets["H100"])
     h100_catalogue.check(device)

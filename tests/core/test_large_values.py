@@ -52,7 +52,7 @@ def test_a_sharded_value_is_neither_gathered_nor_copied(kind, cut):
     x = rng.normal(size=shape).astype(jnp.bfloat16)
     x[rng.random(shape) < 0.01] = np.nan
     cells, mask = rng.integers(9, size=(*shape, 2), dtype=np.int16), rng.random((6, 402, 1)) < 0.9
-    mesh = jax.make_mesh((2, 3), ("x", "y"), (kind, kind), devices=jax.devices()[:6])
+    mesh = jax.make_mesh((2, 3), ("x", "y"), (kind, kind), devices=jax.devices("cpu")[:6])
     given = jax.device_put(
         {"x": x, "code": cells[..., 0] % 2, "cell": cells}, NamedSharding(mesh, cut)
     )
@@ -178,7 +178,7 @@ def test_a_gradient_of_billions_compiles_for_every_metric_but_the_flat_ones():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_value_sharded_along_the_metrics_shape_compiles_once(kind, compiles):
-    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
     state = jax.device_put(jm.Metrics({"x": jm.Mean(shape=(4,))}), NamedSharding(mesh, P()))
     x = jax.device_put(np.arange(12, dtype="f4").reshape(3, 4), NamedSharding(mesh, P(None, "x")))
     step = jax.jit(lambda state, x: state.update({"x": x}))

@@ -15,7 +15,8 @@ def repeated(metrics, values, times):
     def run(state, values):
         return jax.lax.fori_loop(0, times, lambda _, state: state.update(values), state)
 
-    return jax.jit(run)(metrics, values)
+    # An accelerator would take minutes to launch so many kernels.
+    return jax.jit(run)(*jax.device_put((metrics, values), jax.devices("cpu")[0]))
 
 
 def summary_of(metric, *ticks):
@@ -44,7 +45,7 @@ def test_more_than_four_billion_observations():
         metrics = double(metrics)
     results = jm.summarize(metrics.update(dict.fromkeys(declared, jnp.full(3, 0.1))))
     assert results["all"]["count"] == results["bins"][1] == 3 * 2**33 + 3
-    assert results["mean"] == results["all"]["mean"] == pytest.approx(0.1, rel=1e-6)
+    assert [results["mean"], results["all"]["mean"]] == pytest.approx([0.1, 0.1], rel=1e-6)
     assert results["all"]["std"] == 0
 
 
