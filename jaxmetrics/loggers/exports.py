@@ -37,6 +37,7 @@ class Export(NamedTuple):
     """The state that a result carries. `serial` counts its sender's results."""
 
     sender: str
+    forebears: Sequence[str]
     serial: int
     metrics: dict[str, Metric]
     snapshots: dict[str, Part]

@@ -37,13 +37,23 @@ class _Snapshot(NamedTuple):
     source: str
     serial: int
     part: Part
+    forebears: Sequence[str] = ()
 
 
 class MergingStore(Store):
+    """A store that merges.
+
+    Attributes:
+        forebears: The senders that it was restored from, whose place it takes in a parent.
+        restored: For a total that no merge has renewed since a restore, the loggers that it had.
+    """
+
     def __init__(self, lock: threading.RLock) -> None:
         super().__init__(lock)
         self.ledger = Ledger()
         self.stopwatches: dict[str, Stopwatch] = {}
+        self.forebears: Sequence[str] = ()
+        self.restored: dict[str, int] = {}
         self._device_states: collections.deque[tuple[str, list[Taken]]] = collections.deque()
         self._snapshots: dict[str, list[_Snapshot]] = {}  # by key, those that it is pooled from
         self._name, self._serial = random_name(), 0
@@ -51,6 +61,14 @@ class MergingStore(Store):
     @property
     def sender(self) -> str:
         return f"{self._name}-{os.getpid()}"  # a forked copy is another sender
+
+    def loggers_in_totals(self) -> dict[str, int]:
+        """How many loggers have a share in each lifetime key from `log_metrics`, if several."""
+        return {
+            key: len(snapshots)
+            for key, snapshots in self._snapshots.items()
+            if len(snapshots) > 1 and _adds_up(self.accumulators[key].metric)
+        } | self.restored
 
     def accumulator_for(self, key: str, metric: Metric) -> Accumulator:
         """The key's accumulator if it has one, or else a new one that is still to be added."""
@@ -71,6 +89,7 @@ class MergingStore(Store):
         self._take_in_device_states(keep=0)
         for key in doomed:
             self._snapshots.pop(key, None)
+            self.restored.pop(key, None)
             self.stopwatches.pop(key, None)
             self.ledger.forget(key)
             for each in self.stopwatches.values():
@@ -120,7 +139,8 @@ class MergingStore(Store):
         for stopwatch in self.stopwatches.values():
             stopwatch.seconds = stopwatch.units = 0
         self.clear(end)
-        export = Export(self.sender, self._serial, metrics, snapshots, self.ledger.send())
+        deltas = self.ledger.send()
+        export = Export(self.sender, self.forebears, self._serial, metrics, snapshots, deltas)
         return Results.of(results, export, self._parents)
 
     def merge(self, shares: Sequence[Share], beside: Mapping[str, Accumulator]) -> None:
@@ -134,10 +154,14 @@ class MergingStore(Store):
                 _check_same(key, targets[key].metric, export.metrics[source])
                 if source in export.snapshots:
                     part = export.snapshots[source]
-                    arrived[key].append(_Snapshot(export.sender, source, export.serial, part))
+                    arrived[key].append(
+                        _Snapshot(export.sender, source, export.serial, part, export.forebears)
+                    )
         self.settle(self.accumulators.values())
-        self._refuse_replaced_workers(arrived)
         snapshots = {key: self._newest(key, new) for key, new in arrived.items()}
+        for key in arrived:
+            if _adds_up(targets[key].metric):
+                self._check_total(key, snapshots[key], arrived[key])
         deltas, names = self.ledger.unseen(shares, targets)
         pooled = {}
         for key, each in targets.items():
@@ -147,28 +171,37 @@ class MergingStore(Store):
         self.add(targets)
         self.ledger.remember(names)
         self._snapshots |= snapshots
+        self.restored = {key: count for key, count in self.restored.items() if key not in arrived}
         for key, increment in pooled.items():
             targets[key].absorb(*increment)
 
     def _newest(self, key: str, new: list[_Snapshot]) -> list[_Snapshot]:
         """Each logger's newest snapshot of a key, so that one which is absent now still counts."""
+        held = self._snapshots.get(key, [])
+        known = {each.sender for each in held}
+        replaced = {name for each in new if each.sender not in known for name in each.forebears}
+        replaced.discard(self.sender)  # workers may start from their root's state
         newest: dict[tuple[str, str], _Snapshot] = {}
-        for each in (*self._snapshots.get(key, ()), *new):
+        for each in [each for each in held if each.sender not in replaced] + new:
             if each.serial >= newest.get((each.sender, each.source), each).serial:
                 newest[each.sender, each.source] = each
         return list(newest.values())
 
-    def _refuse_replaced_workers(self, arrived: Mapping[str, list[_Snapshot]]) -> None:
-        """A new worker may have restored the total of one that is absent, or may add to it."""
-        for key in arrived.keys() & self._snapshots.keys():
-            known = {each.sender for each in self._snapshots[key]} - {self.sender}
-            present = {each.sender for each in arrived[key]}
-            if known - present and present - known and _adds_up(self.accumulators[key].metric):
-                raise ValueError(
-                    f"The lifetime key {key!r} has a new worker and lacks an earlier one. If the "
-                    "new one is a restart that carries the other's values, delete the key before "
-                    "this merge. If both count, pass the earlier one's latest result again."
-                )
+    def _check_total(self, key: str, snapshots: list[_Snapshot], new: list[_Snapshot]) -> None:
+        """Refuses a merge after which a total might lack a share, or hold one twice."""
+        if len(snapshots) < self.restored.get(key, 0):
+            raise ValueError(
+                f"The lifetime key {key!r} was restored as the total of {self.restored[key]} "
+                f"loggers, but this merge has the values of {len(snapshots)}. Pass all workers' "
+                "results in the first merge. If there are fewer now, delete the key before it."
+            )
+        absent = {each.sender for each in snapshots} - {self.sender, *(x.sender for x in new)}
+        if absent and len(snapshots) > len(self._snapshots[key]):
+            raise ValueError(
+                f"The lifetime key {key!r} has a new worker and lacks an earlier one. If the new "
+                "one carries the other's values, restore its logger too, or delete the key before "
+                "this merge. If both count, pass the earlier one's latest result again."
+            )
 
     def _take_in_device_states(self, keep: int) -> None:
         while len(self._device_states) > keep:

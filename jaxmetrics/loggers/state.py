@@ -18,6 +18,7 @@ from jaxmetrics.loggers.reducers import Part, Skipped
 FORMAT = "jaxmetrics.MetricsLogger"
 VERSION = 1
 
+_MOST_SENDERS = 16  # a worker may be restored several times before a parent hears of it
 _SETTINGS = ("statistic", "clear", "window", "ema_coeff", "percentiles", "throughput")
 
 
@@ -43,6 +44,8 @@ def encode(store: MergingStore, *, as_json: bool) -> dict[str, Any]:
             for name, delta in store.ledger.unsent.items()
         ],
         "seen": [name for names in store.ledger.seen.values() for name in names],
+        "senders": [*store.forebears, store.sender][-_MOST_SENDERS:],
+        "loggers": store.loggers_in_totals(),
     }
 
 
@@ -72,6 +75,8 @@ def decode(state: Any, lock: threading.RLock) -> MergingStore:
             store.accumulators[key].report({})  # a damaged part fails here
         unsent = {each["name"]: dict(increments(each["keys"])) for each in state["unsent"]}
         store.ledger = Ledger(unsent, state["seen"])
+        store.forebears = tuple(state.get("senders", ()))
+        store.restored = dict(state.get("loggers", {}))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot restore this state ({type(error).__name__}: {error}). The logger is unchanged."

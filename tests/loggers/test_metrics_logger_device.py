@@ -122,11 +122,46 @@ def test_the_returned_state_may_be_donated():
     assert logger.reduce() == {"n": 3, "w": 1}
 
 
-def test_a_lifetime_key_keeps_an_absent_worker_and_refuses_one_in_its_place():
-    def counted(logger, n):
-        logger.log_metrics(jm.Metrics({"n": jm.Counter()}).update({"n": n}))
-        return logger.reduce()
+def counted(logger, n):
+    logger.log_metrics(jm.Metrics({"n": jm.Counter()}).update({"n": n}))
+    return logger.reduce()
 
+
+def restored(logger):
+    return pickle.loads(pickle.dumps(logger))
+
+
+def test_a_restored_worker_takes_its_own_place_in_a_lifetime_key():
+    root, first, second = (jm.MetricsLogger() for _ in range(3))
+    checkpoint = restored(first)
+    root.aggregate([counted(first, 30), counted(second, 40)])
+    first = restored(checkpoint)
+    root.aggregate([counted(first, 5)])
+    assert root.reduce() == {"n": 45}
+    clone = restored(second)
+    root.aggregate([counted(first, 6), counted(second, 41), counted(clone, 100)])
+    root.aggregate([counted(clone, 200)])
+    assert root.reduce() == {"n": 247}
+
+
+def test_a_restored_root_needs_all_workers_once():
+    root, first, second = (jm.MetricsLogger() for _ in range(3))
+    root.aggregate([counted(first, 30), counted(second, 40)])
+    root = restored(restored(root))
+    with pytest.raises(ValueError, match="'n' was restored as the total of 2 loggers"):
+        root.aggregate([counted(first, 31)])
+    assert root.reduce() == {"n": 70}
+    first, second = restored(root), jm.MetricsLogger()
+    root.aggregate([counted(first, 32), counted(second, 42)])
+    root.aggregate([counted(first, 33)])
+    assert root.reduce() == {"n": 75}
+    root = restored(root)
+    root.delete("n")
+    root.aggregate([counted(first, 34)])
+    assert root.reduce() == {"n": 34}
+
+
+def test_a_lifetime_key_keeps_an_absent_worker_and_refuses_one_in_its_place():
     root, first, second, restarted = (jm.MetricsLogger() for _ in range(4))
     old = counted(first, 30)
     root.aggregate([old, counted(second, 30)])
