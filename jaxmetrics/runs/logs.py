@@ -112,7 +112,10 @@ class Records:
         self.steps += steps
 
     def log(self, clock: "Clock | None" = None, stays: np.ndarray | bool = True) -> Log:
-        """Hands over the records that stay. A NaN is counted under `_nonfinite`, as by a metric."""
+        """Hands over the records that stay.
+
+        A NaN is counted under `_nonfinite`, as by a metric, unless a later attempt replaced it.
+        """
         steps, times = np.array(self.steps, np.int64), np.array(self._times, float)
         is_copy = np.array(self._is_copy, bool)
         is_own, is_copy = ~is_copy & stays, is_copy & stays
@@ -136,7 +139,9 @@ class Records:
             for found, kept in ((curves, is_own[records]), (copies, is_copy[records])):
                 if (kept & ~is_nan).any():
                     found[key] = steps[records[kept & ~is_nan]], values[kept & ~is_nan]
-            failed = records[is_nan & is_own[records]]
+            failed, written = records[is_nan & is_own[records]], records[is_own[records]]
+            if failed.size and starts_again(steps[written]):
+                failed = np.intersect1d(failed, written[in_last_attempts(steps[written])])
             if failed.size:
                 skipped[join(NONFINITE, key)] = steps[failed], np.ones_like(failed)
         curves |= {key: counts for key, counts in skipped.items() if key not in curves}
@@ -176,6 +181,19 @@ def _joined(batches: Sequence[tuple[int, Column]]) -> tuple[np.ndarray, np.ndarr
         order = np.argsort(records, kind="stable")
         return records[order], values[order]
     return records, values
+
+
+def starts_again(steps: np.ndarray) -> bool:
+    """Whether a step comes up again after others. Evaluations may just end out of order."""
+    changes = np.diff(steps)
+    return bool((changes < 0).any() and np.count_nonzero(changes) >= len(np.unique(steps)))
+
+
+def in_last_attempts(steps: np.ndarray) -> np.ndarray:
+    """Marks the points to which no later attempt went back."""
+    went_back_to = np.where(steps[1:] < steps[:-1], steps[1:], np.iinfo(steps.dtype).max)
+    earliest = np.minimum.accumulate(went_back_to[::-1])[::-1]
+    return np.append(steps[:-1] < earliest, True)
 
 
 def empty_log() -> Log:

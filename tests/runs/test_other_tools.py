@@ -60,6 +60,8 @@ def test_csv_reads_as_the_clean_one(tmp_path, text):
         ("step;loss\n1;0,5\n2;\N{MINUS SIGN}1,25E\N{MINUS SIGN}07\n", "Row 3 .* a plain minus"),
         ("step;loss\n1;0,5\n2;1.500,5\n", "Row 3 .* '1.500,5' under 'loss'"),
         ("title\n\nstep\tloss\n1\t1\n2\t0,5\n", "Row 5 .* '0,5' under 'loss'"),
+        ("time,step,loss\n1,10,4\n2,20,3\nTotal,30,7\n", "Row 4 .* 'Total' .* delete that row"),
+        ("name,step,loss\na,10,4\na,20,3\nSum:,30,7", "Row 4 .* 'Sum:' .* delete that row"),
         ("frames;loss\n1;2\n", "no column 'step', only 'frames', 'loss'"),
     ],
 )
@@ -144,6 +146,26 @@ def test_mmengine():
     assert frame.loc[250, ["loss", "results/time"]].tolist() == [1, 0.127]
     status = jm.read_status(SAMPLES / "mmengine").iloc[0]
     assert status.step == 300 and np.isnan(status.steps_per_second)
+
+
+def test_a_late_evaluation_keeps_its_step_outside_mmengine(tmp_path):
+    text = '{"step": 20, "loss": 1, "data_time": 2}\n{"step": 10, "accuracy": 3}\n'
+    assert read(save(tmp_path / "log.jsonl", text))["accuracy"] == [(10, 3)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        ("1,9 2,8 3,nan 4,nan 3,7 4,6", ""),
+        ("1,9 2,8 3,nan 4,nan 3,7", ""),
+        ("1,9 2,8 3,nan 4,nan 3,7 4,nan", "loss was non-finite at step 4"),
+        ("1,9 2,nan 3,8 4,7 3,7", "loss was non-finite at step 2"),
+        ("1,9 4,nan 2,8 3,7", "loss was non-finite at step 4"),
+    ],
+)
+def test_a_restart_replaces_nans_too(tmp_path, rows, problem):
+    save(tmp_path / "log.csv", "\n".join(["step,loss", *rows.split()]))
+    assert jm.read_status(tmp_path).problem.tolist() == [problem]
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])

@@ -50,6 +50,7 @@ _MAY_BE_THOUSANDS = re.compile(r'(?<![^;\r\n" +-])[1-9]\d{0,2}[.,]\d{3}(?![^;\r\
 _NO_WORDS = re.compile(r"[\W\deE]*\d[\W\deE]*")
 _ROUNDED_STEP = re.compile(r"\d\.\d{3,5}E\+1[1-9]")  # as a spreadsheet shows a long number
 _THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average):? *", re.IGNORECASE)
 
 
 class _Header(NamedTuple):
@@ -187,6 +188,7 @@ class CsvReader:
             if header.is_ours:
                 _add_ours(records, steps, rows)
             else:
+                _refuse_total(rows)
                 keys = [name for name in rows.cells if name != header.step]
                 records.add(steps, [_column(rows, key, is_ours=False) for key in keys])
         return records.log(None if header.is_ours else self._clock)
@@ -301,6 +303,13 @@ def _steps(rows: _Rows, header: _Header) -> list[int]:
             "all their digits and no separators."
         )
     return steps.astype(np.int64).tolist()
+
+
+def _refuse_total(rows: _Rows) -> None:
+    """A spreadsheet's last row may hold the sums of the columns, that of the steps too."""
+    name, labels = next(iter(rows.cells.items()))
+    if len(labels) > 2 and _TOTAL.fullmatch(labels[-1]) and labels[-1] not in labels[:-1]:
+        raise ValueError(f"{rows.quoted(name, -1)} A total is no record, so delete that row.")
 
 
 def _column(rows: _Rows, name: str, *, is_ours: bool) -> Column:

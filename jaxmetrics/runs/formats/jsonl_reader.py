@@ -170,7 +170,7 @@ class _ForeignRecords:
                 continue
             step = self._checked(result.pop(self._step_name), number)
             # mmengine gives a validation its epoch as the step. It follows the last training step.
-            if "data_time" in result and "loss" in result:
+            if "data_time" in result and "time" in result and "loss" in result:
                 self._training_step = step
             elif self._training_step is not None:
                 step = max(step, self._training_step)
