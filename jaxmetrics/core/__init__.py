@@ -5,7 +5,6 @@ is handed its observations with the masked and non-finite ones already marked, a
 two words each.
 
 Read `metric` first, for the protocol, and `mean` for its smallest use. `batch` is what `update`
-receives, and `exact` has the two-word `Count` and `Total`. `results` has `Result`, which carries
-a value with its kind from `compute` to the writers and back from the readers. How a whole `Metrics`
-state is updated is in `engine`.
+receives, and its sums are taken in `reductions`. `exact` has the two-word `Count` and `Total`. How
+a whole `Metrics` state is updated is in `engine`.
 """

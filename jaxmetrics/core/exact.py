@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 
-Array = Any  # a JAX array, or a NumPy one on the host
+Array = jax.Array | np.ndarray
 Tree = TypeVar("Tree")
 
 # NumPy takes a microsecond for each of these, which would be most of a host logger's time.
@@ -46,12 +47,12 @@ def is_half(array: Array) -> bool:
     return array.dtype in (jnp.bfloat16, np.float16)
 
 
-def namespace(*arrays: Array) -> Any:
+def namespace(*arrays: ArrayLike) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def _arithmetic(a: Array, b: Array = 0.0) -> Any:
+def _arithmetic(a: ArrayLike, b: ArrayLike = 0.0) -> Any:
     """`namespace`, or a quicker stand-in for plain floats."""
     return _FLOATS if type(a) is float and type(b) is float else namespace(a, b)
 
@@ -135,17 +136,17 @@ class Count(_TwoWords):
         return cls(jnp.zeros(shape, jnp.uint32), jnp.zeros(shape, jnp.uint32))
 
     @classmethod
-    def of(cls, integers: Array) -> "Count":
+    def of(cls, integers: "ArrayLike | Count") -> "Count":
         """A count for each of these bools or integers. To sum them, use `exact_sum`."""
         if isinstance(integers, Count):
             return integers
         xp = namespace(integers)
-        integers = xp.asarray(integers)
-        low = integers.astype(np.uint32)
-        if integers.dtype.itemsize == 8:
-            return cls(low, (integers >> 32).astype(np.uint32))
-        if integers.dtype.kind == "i":
-            return cls(low, (integers.astype(np.int32) >> 31).astype(np.uint32))
+        array = xp.asarray(integers)
+        low = array.astype(np.uint32)
+        if array.dtype.itemsize == 8:
+            return cls(low, (array >> 32).astype(np.uint32))
+        if array.dtype.kind == "i":
+            return cls(low, (array.astype(np.int32) >> 31).astype(np.uint32))
         return cls(low, xp.zeros_like(low))
 
     @classmethod
@@ -233,7 +234,7 @@ class Total(_TwoWords):
         return cls(zeros, zeros) if zeros.ndim else cls(zeros.copy(), zeros.copy())
 
     @classmethod
-    def of(cls, values: Array) -> "Total":
+    def of(cls, values: "Array | Total") -> "Total":
         """A total for each of these floats. To sum them, use `exact_sum`."""
         if isinstance(values, Total):
             return values
@@ -253,11 +254,11 @@ class Total(_TwoWords):
         overflow = xp.where(xp.isnan(plain), np.inf, plain)
         return Total(xp.where(finite, high, overflow), xp.where(finite, low, 0))
 
-    def times(self, power_of_two: Array) -> "Total":
+    def times(self, power_of_two: Array | float) -> "Total":
         """The product with a power of two, which keeps all digits."""
         return Total(self.high * power_of_two, self.low * power_of_two)
 
-    def decayed(self, keep: Array, lose: Array) -> "Total":
+    def decayed(self, keep: Array | float, lose: Array | float) -> "Total":
         """The total times `keep`, where `lose` is `1 - keep` computed without rounding.
 
         A factor near 1 is applied as a subtraction, since its rounding would compound.

@@ -21,13 +21,13 @@ from jaxmetrics.core.batch import (
     reduced,
     with_private,
 )
-from jaxmetrics.core.exact import Count
+from jaxmetrics.core.exact import Array, Count
 from jaxmetrics.core.reductions import Operands, in_range
 from jaxmetrics.core.terms import shape_of
 
 
 def map_groups(
-    advance: Callable[[Any, Batch], Any], states: Any, batch: Batch, codes: jax.Array, groups: int
+    advance: Callable[[Any, Batch], Any], states: Any, batch: Batch, codes: Array, groups: int
 ) -> Any:
     """`vmap` of `advance` over the groups' states, each with a batch of its own observations."""
     axis_name, values = object(), batch._raw_values
@@ -50,7 +50,7 @@ class Membership(NamedTuple):
     """The group that a batch stands for, inside a `vmap` over all groups."""
 
     everyone: Batch
-    codes: jax.Array  # with size 1 along the axes where they are constant
+    codes: Array  # with size 1 along the axes where they are constant
     groups: int
     code: jax.Array
     axis_name: Hashable

@@ -119,7 +119,7 @@ def checked_names(metric: Metric, setting: str, given: Any, besides: str = "") -
 def flat_index(cells: Sequence[Array], grid: Sequence[int]) -> tuple[Array, Array]:
     """The row-major index of integer coordinates, and a float that is NaN outside the grid."""
     xp = namespace(*cells)
-    inside, index = True, 0
+    inside, index = xp.ones((), bool), xp.zeros((), np.int32)
     for cell, size in zip(cells, grid, strict=True):
         cell = cell if cell.dtype.itemsize == 8 else cell.astype(np.int32)
         inside &= (cell >= 0) & (cell < size)

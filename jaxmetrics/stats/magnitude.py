@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.batch import Batch, is_weighted
-from jaxmetrics.core.exact import Total, divide, float_dtype, power_of_two_below
+from jaxmetrics.core.exact import Array, Total, divide, float_dtype, power_of_two_below
 from jaxmetrics.core.mean import itself
 from jaxmetrics.core.protocol import Unordered
 
@@ -96,7 +96,7 @@ class Magnitude(Unordered):
             largest,
         )
 
-    def compute(self, state: Sizes) -> dict[str, jax.Array]:
+    def compute(self, state: Sizes) -> dict[str, Array]:
         weight = state.weight.rounded()
         return {
             "rms": jnp.sqrt(divide(state.squares.rounded(), weight)) * state.unit,

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmetrics.core.exact import Array, Count, Total, float_dtype
+from jaxmetrics.core.exact import Count, Total, float_dtype
 
 Axes = tuple[int, ...] | None  # None is all of them
+_Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 SCALES = 2.0**89, 1.0, 2.0**-89
 
@@ -94,11 +95,11 @@ def opaque(starts: Any, operand: jax.Array) -> Any:
     return jax.tree.unflatten(structure, [*others, lax.optimization_barrier(last)])
 
 
-def bits_of(floats: Array) -> Array:
+def bits_of(floats: _Array) -> _Array:
     return floats.view(np.dtype(f"i{floats.dtype.itemsize}"))
 
 
-def as_sortable(floats: Array) -> Array:
+def as_sortable(floats: _Array) -> _Array:
     """Integers that sort as the floats do."""
     return _flip_negatives(bits_of(floats))
 
@@ -107,5 +108,5 @@ def from_sortable(ranks: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.bitcast_convert_type(_flip_negatives(ranks), dtype)
 
 
-def _flip_negatives(bits: Array) -> Array:
+def _flip_negatives(bits: _Array) -> _Array:
     return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)

@@ -65,7 +65,7 @@ def _on_host(operands: Operands, axes: Axes) -> Operands:
     )
 
 
-def reduce_groups(operands: Operands, codes: jax.Array, groups: int) -> Operands:
+def reduce_groups(operands: Operands, codes: Array, groups: int) -> Operands:
     """Arrays with an element for each code from 0 to `groups - 1`. Other codes are left out.
 
     Everything that keeps groups apart ends here: `By`, histograms, quantiles and the task metrics'

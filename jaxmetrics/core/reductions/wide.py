@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -65,13 +66,13 @@ def reducer(strands: Sequence[Strand]) -> tuple[list[jax.Array], list[Any], Call
 
 def as_int64(x: jax.Array | Count) -> jax.Array:
     if isinstance(x, Count):
-        return x.high.astype(np.int64) << 32 | x.low.astype(np.int64)
+        return jnp.astype(x.high, np.int64) << 32 | jnp.astype(x.low, np.int64)
     return x.astype(np.int64)
 
 
 def as_float64(x: jax.Array | Total) -> jax.Array:
     if isinstance(x, Total):
-        return x.high.astype(np.float64) + x.low.astype(np.float64)
+        return jnp.astype(x.high, np.float64) + jnp.astype(x.low, np.float64)
     return x.astype(np.float64)
 
 
