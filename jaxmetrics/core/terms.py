@@ -70,14 +70,14 @@ def shape_of(values: Any) -> tuple[int, ...]:
     return np.shape(jax.tree.leaves(values)[0])
 
 
-def _ones_if_finite(floats: Array) -> Array:
+def _ones_if_finite(floats: Any) -> Array:
     """A mask of 32 bits. Bools are so small that XLA would store them, between two kernels."""
     bits = bits_of(floats.astype(np.float32) if floats.itemsize < 4 else floats)
     exponent = bits_of(np.array(np.inf, f"f{bits.itemsize}"))
     return ((bits & exponent) - exponent >> 8 * bits.itemsize - 1).astype(np.int32)
 
 
-def _masked_by_bits(keep: Array, x: Array, otherwise: float) -> Array:
+def _masked_by_bits(keep: Array, x: Any, otherwise: float) -> Array:
     if x.dtype == bool:
         return x.astype(np.int32) & keep != 0
     bits = bits_of(x)
