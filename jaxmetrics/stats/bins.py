@@ -122,7 +122,7 @@ def flat_index(cells: Sequence[Array], grid: Sequence[int]) -> tuple[Array, Arra
     inside, index = xp.ones((), bool), xp.zeros((), np.int32)
     for cell, size in zip(cells, grid, strict=True):
         cell = cell if cell.dtype.itemsize == 8 else cell.astype(np.int32)
-        inside &= (cell >= 0) & (cell < size)
+        inside = inside & (cell >= 0) & (cell < size)
         index = index * size + xp.clip(cell, 0, size - 1).astype(np.int32)
     return index, xp.where(inside, np.float32(0), np.float32(np.nan))
 
