@@ -53,6 +53,7 @@ def _program(name: str) -> tuple[Any, Any]:
 
     def start(key: jax.Array) -> Any:
         seen, worlds = jax.vmap(env.reset)(jax.random.split(key, ENVS))
+        seen = seen.reshape(ENVS, -1)
         params = model.init(key, seen)
         return params, optimizer.init(params), (seen, worlds, jnp.zeros(ENVS)), key
 
@@ -73,7 +74,7 @@ def _program(name: str) -> tuple[Any, Any]:
             done = ended | cut
             jm.tap("return", returns + rewards, mask=done)
             old = log_odds[jnp.arange(ENVS), actions]
-            playing = later, worlds, jnp.where(done, 0, returns + rewards)
+            playing = later.reshape(ENVS, -1), worlds, jnp.where(done, 0, returns + rewards)
             return playing, (seen, actions, old, values, rewards, DISCOUNT * ~done)
 
         def look_back(later: Any, now: Any) -> Any:

@@ -73,6 +73,13 @@ def test_a_slow_fault_is_found_in_a_long_run():
     assert 4 < 1.001 ** (finding.step - 8000) < 5
 
 
+@pytest.mark.parametrize("start", [0, 20, 60])
+@pytest.mark.parametrize(("rate", "kind"), [(1.04, "grows"), (0.96, "shrinks")])
+def test_a_fault_that_takes_most_of_the_run(start, rate, kind):
+    factors = rate ** np.maximum(np.arange(REPORTS) - start, 0)
+    assert places({"h/rms": sizes(factors, [3])}) == [(kind, "h/rms", 3)]
+
+
 @pytest.mark.parametrize(("layers", "source"), [(slice(4, None), 4), (slice(0, 7), 6)])
 def test_a_change_that_is_passed_on_is_one_finding_where_it_begins(layers, source):
     assert places({"h/rms": sizes(np.where(LATER, 30, 1), layers)}) == [("grows", "h/rms", source)]
@@ -116,6 +123,15 @@ def test_a_summary_is_read_as_a_size_and_a_share():
 )
 def test_healthy_layers(values):
     assert found({"h/rms": values}) == []
+
+
+def test_where_the_target_moves_only_the_outputs_of_inner_layers_are_judged():
+    columns = {
+        "h/output/rms": sizes(np.where(LATER, 100, 1), [2, LAYERS - 1]),
+        "h/output_grad/rms": sizes(np.where(LATER, 100, 1), [5]),
+    }
+    assert {each.layer for each in found(columns)} == {2, 5, LAYERS - 1}
+    assert places(columns | {"value_loss": noise()}) == [("grows", "h/output/rms", 2)]
 
 
 def test_a_loss_that_stays_up_diverges_once_and_its_norm_adds_nothing():
@@ -198,7 +214,7 @@ def troubled_run(seed):
             values[start : start + length, *layers] *= random.choice([0, 0.01, 5, 100])
         values[30:][random.random(values[30:].shape) < 0.02] = np.nan
         values[random.random(REPORTS) < random.choice([0, 0.5])] = np.nan
-    columns["return"] = np.where(np.arange(REPORTS) > random.integers(2 * REPORTS), 1, np.nan)
+    columns["return"] = np.where(np.arange(REPORTS) > random.integers(FAULT, 2 * REPORTS), 1, np.nan)
     return columns
 
 

@@ -20,6 +20,8 @@ _SETTLED = 8  # reports in a past, before its spread means anything
 _SPREADS = 3  # so far from its mean, a value has left its past
 
 _LAYER_FACTOR = math.log(4)
+_FAR = math.log(10)  # for a change that half of the layers share, or that was always going on
+_YOUNG = 16  # reports; at the start of training, layers find their sizes at their own pace
 _LAYER_REPORTS = 3  # for so long, a layer must be out of line
 _APART = math.log(2)  # a layer that only catches up with the others is fine
 _LOG_OF_ZERO = -1000.0  # below that of any float
@@ -46,12 +48,15 @@ class Sign(NamedTuple):
 
     Attributes:
         rank: Of the signs at one step, the lowest is the clearest.
+        follows_target: Whether it is of a loss, a gradient or a last layer, which all change
+            with what the model is to predict.
         layers: The layers that moved with the finding's, and may have passed the fault on.
         lasts_until: The step up to which a loss or norm may still show the same cause.
     """
 
     finding: Finding
     rank: tuple[float, ...]
+    follows_target: bool
     layers: tuple[int, ...] = ()
     lasts_until: int = 0
 
@@ -100,7 +105,7 @@ class LayerRule:
 
     The recent past shows a sudden fault, even in a quantity that has drifted, and the whole past
     shows a slow one. A layer that has been on the move all along, as a head is or one that started
-    at zero, has a past with a wide spread, and stays within it.
+    at zero, has a past with a wide spread. It is fine until it is far from the others.
     """
 
     def __init__(self, sizes: Sizes) -> None:
@@ -121,12 +126,16 @@ class LayerRule:
         held = sliding_window_view(rows, len(logs), axis=0).swapaxes(1, 2)
         lowest, highest = held.min(axis=0), held.max(axis=0)
         recent_spread = whole.spread.clip(recent.spread, 1.5 * recent.spread)  # it may be by chance
+        spreads = _SPREADS * (1 + (_YOUNG / whole.size) ** 2)
         moves: list[_Move] = []
-        for past, spread in ((recent, recent_spread), (whole, whole.spread)):
-            least = np.maximum(_LAYER_FACTOR, _SPREADS * spread)
+        for past, least, apart in (
+            (recent, np.maximum(_LAYER_FACTOR, spreads * recent_spread), _APART),
+            (whole, np.maximum(_LAYER_FACTOR, spreads * whole.spread), _APART),
+            (whole, _FAR + spreads * recent.spread, _FAR),
+        ):
             least[(past.size < _SETTLED) | self._has_moved] = np.inf
-            moves += _first_moves(1, lowest - past.mean >= least, logs, past.mean)
-            moves += _first_moves(-1, past.mean - highest >= least, logs, past.mean)
+            moves += _first_moves(1, lowest - past.mean >= least, logs, past.mean, apart)
+            moves += _first_moves(-1, past.mean - highest >= least, logs, past.mean, apart)
         for move in sorted(moves, key=lambda move: (move.row, move.column)):
             if not self._has_moved[move.column]:
                 self._has_moved[move.column] = True
@@ -150,29 +159,33 @@ class LayerRule:
         finding = Finding(
             step, quantity.name, layer, "grows" if move.direction > 0 else "shrinks", text
         )
+        is_gradient = "grad" in quantity.name.lower()
         # A fault in the forward pass changes the gradients too, but not the other way round.
-        return Sign(finding, ("grad" in quantity.name.lower(), len(moved) > 1, -size), moved)
+        rank = is_gradient, len(moved) > 1, -size
+        return Sign(finding, rank, is_gradient or end == len(excess), layers=moved)
 
 
 def _first_moves(
-    direction: int, has_left: np.ndarray, logs: np.ndarray, usual: np.ndarray
+    direction: int, has_left: np.ndarray, logs: np.ndarray, usual: np.ndarray, apart: float
 ) -> Iterator[_Move]:
     """Where each layer that has left its past first leaves the other layers too."""
     rows = np.flatnonzero(has_left.any(axis=1))
     if not rows.size:
         return
     now, sizes = direction * logs[rows], direction * (logs[rows] - usual[rows])
-    excess = sizes - np.maximum(_of_the_calmest(sizes), 0)
-    is_odd = has_left[rows] & (excess >= _LAYER_FACTOR) & (now - _of_the_calmest(now) >= _APART)
+    # The median moves with a fault that most layers inherit, and the lower quartile does not.
+    excess, over_most = (sizes - np.maximum(_quantile(sizes, share), 0) for share in (0.25, 0.5))
+    is_odd = has_left[rows] & ((over_most >= _LAYER_FACTOR) | (excess >= _FAR))
+    is_odd &= now - _quantile(now, 0.25) >= apart
     for column in np.flatnonzero(is_odd.any(axis=0)).tolist():
         first = is_odd[:, column].argmax()
         yield _Move(rows[first], column, direction, sizes[first], excess[first])
 
 
-def _of_the_calmest(rows: np.ndarray) -> np.ndarray:
-    """Each row's lower quartile. The median would move with a fault that most layers inherit."""
-    place = np.count_nonzero(~np.isnan(rows), axis=1, keepdims=True) // 4
-    return np.take_along_axis(np.sort(rows, axis=1), place, axis=1)
+def _quantile(rows: np.ndarray, share: float) -> np.ndarray:
+    """As `np.nanquantile` with `method="lower"`, which would loop over the rows in Python."""
+    places = share * (np.count_nonzero(~np.isnan(rows), axis=1, keepdims=True) - 1)
+    return np.take_along_axis(np.sort(rows, axis=1), places.astype(int), axis=1)
 
 
 class TotalRule:
@@ -227,7 +240,9 @@ class TotalRule:
             text = f"{key} jumped {start} to {peak}, and was back by step {step:,}"
         finding = Finding(step, key, None, "diverges" if is_up else "spike", text)
         lasts_until = step + 3 * (step - steps[0])
-        return Sign(finding, (_TOTALS_RANK, not self.subject.is_loss), lasts_until=lasts_until)
+        return Sign(
+            finding, (_TOTALS_RANK, not self.subject.is_loss), True, lasts_until=lasts_until
+        )
 
     def _limits(self, recent: _Past, whole: _Past) -> np.ndarray:
         """For each new report, the logarithm above which it is too high."""

@@ -68,7 +68,7 @@ class Diagnosis:
             yield from self._judge(sizes.quantity.name, LayerRule, sizes, *points)
         for total in self._watched.totals:
             steps, values = read([total.key])
-            is_judged = (steps < self._target_moves_from) & np.isfinite(values[:, 0])
+            is_judged = np.isfinite(values[:, 0])
             yield from self._judge(total.key, TotalRule, total, steps[is_judged], values[is_judged])
 
     def _judge(
@@ -85,6 +85,8 @@ class Diagnosis:
 
     def _is_news(self, sign: Sign) -> bool:
         finding = sign.finding
+        if sign.follows_target and finding.step >= self._target_moves_from:
+            return False
         if finding.layer is None:
             is_known = finding.step <= self._known_until[finding.kind]
             for kind in {"spike", finding.kind}:  # a spike does not tell of what stays up
