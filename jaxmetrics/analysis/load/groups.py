@@ -13,6 +13,8 @@ from jaxmetrics.analysis.load.selection import RUN, value_of
 
 Group = tuple[Any, ...]  # a value for each entry of `by`
 
+_SERIAL = re.compile(r"[\da-f]{8,}(-[\da-f]{4,})*|\d+")  # a hash, a UUID or a number
+
 
 def swept_entries(runs: Sequence[LoadedRun], task: str | None) -> list[str]:
     """The entries of the runs' own configs that vary, apart from the seed and the task."""
@@ -116,7 +118,7 @@ def _check_seeds_differ(runs: Sequence[LoadedRun], group: str) -> None:
 def _check_names_agree(runs: Sequence[LoadedRun], group: str) -> None:
     """Refuses runs such as `train` and `eval`, which have no seed and differ only in their names.
 
-    Names that differ only in their digits, as `trial1` and `trial2` or two dates do, are repeats.
+    Names that differ only in a number, a date or a hash, as `trial1` and `trial2` do, are repeats.
     """
     if all(run.seeds for run in runs):
         return
@@ -124,7 +126,7 @@ def _check_names_agree(runs: Sequence[LoadedRun], group: str) -> None:
     for run in sorted(runs, key=lambda run: not run.seeds):
         settings = frozenset(item for item in run.config.items() if not is_seed(item[0]))
         other = first_with.setdefault(settings, run)
-        stems = {re.sub(r"\d+", "", each.experiment) for each in (run, other)}
+        stems = {_SERIAL.sub("", each.experiment) for each in (run, other)}
         if len(stems) > 1 and not run.seeds:
             raise ValueError(
                 f"{group!r} has {named([other, run])}, but {run.name!r} has no seed, so they may "

@@ -14,13 +14,14 @@ import numpy as np
 
 from jaxmetrics.analysis.load.run import LoadedRun, is_seed, named
 from jaxmetrics.core.keys import NONFINITE, is_under
-from jaxmetrics.runs.logs import Curve, empty_log
+from jaxmetrics.runs.logs import Curve, empty_log, in_last_attempts, starts_again
 
-Repeats = Literal["mean", "last"]
+Repeats = Literal["mean", "last"] | None  # None stands for the default
 
 
 def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedRun]:
     """The runs with their curves sorted by step. One that holds several seeds gets an error."""
+    repeats = "mean" if repeats is None else repeats
     if repeats not in ("mean", "last"):
         raise ValueError(f"repeats is 'mean' or 'last', but got {repeats!r}.")
     settled, restarted = [], []
@@ -36,7 +37,7 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
         times = _joined(log.times, "last")
         counts = {key: curve for key, curve in log.curves.items() if is_under(key, NONFINITE)}
         curves = {key: curve for key, curve in log.curves.items() if key not in counts}
-        if repeats == "mean" and any(_starts_again(steps) for steps, _ in curves.values()):
+        if repeats == "mean" and any(starts_again(steps) for steps, _ in curves.values()):
             restarted.append(run)
             curves = {key: _last_attempts(curve) for key, curve in curves.items()}
             kept = [steps for steps, _ in (curves | counts).values()]
@@ -59,7 +60,7 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
 
 def in_step_order(curve: Curve) -> Curve:
     """One curve as `without_repeats` leaves it by default."""
-    return _joined(_last_attempts(curve) if _starts_again(curve[0]) else curve, "mean")
+    return _joined(_last_attempts(curve) if starts_again(curve[0]) else curve, "mean")
 
 
 def _joined(curve: Curve, how: Repeats | Literal["sum"]) -> Curve:
@@ -79,19 +80,9 @@ def _joined(curve: Curve, how: Repeats | Literal["sum"]) -> Curve:
     return steps, np.where(differs & ~np.isnan(means), means, last)
 
 
-def _starts_again(steps: np.ndarray) -> bool:
-    """Whether a step comes up again after others. Evaluations may just end out of order."""
-    changes = np.diff(steps)
-    return bool((changes < 0).any() and np.count_nonzero(changes) >= len(np.unique(steps)))
-
-
 def _last_attempts(curve: Curve) -> Curve:
-    """The points to which no later attempt went back."""
-    steps, values = curve
-    went_back_to = np.where(steps[1:] < steps[:-1], steps[1:], np.iinfo(steps.dtype).max)
-    earliest = np.minimum.accumulate(went_back_to[::-1])[::-1]
-    stays = np.append(steps[:-1] < earliest, True)
-    return steps[stays], values[stays]
+    stays = in_last_attempts(curve[0])
+    return curve[0][stays], curve[1][stays]
 
 
 def _holds_several_seeds(seeds: Curve) -> bool:

@@ -19,6 +19,7 @@ def log(folder, points, key="return", runs=(0,)):
 def test_several_episodes_that_end_on_one_step(tmp_path):
     log(tmp_path, [(1, 1), (2, 2), (3, 100), (3, 130), (3, 40)], runs=range(5))
     assert jm.read_runs(tmp_path)["return"].tolist() == [1, 2, 90] * 5
+    assert jm.read_runs(tmp_path, repeats=None)["return"].tolist() == [1, 2, 90] * 5
     assert jm.read_runs(tmp_path, repeats="last")["return"].tolist() == [1, 2, 40] * 5
     with pytest.raises(ValueError, match="'mean' or 'last'"):
         jm.read_runs(tmp_path, repeats="median")
