@@ -214,7 +214,9 @@ def troubled_run(seed):
             values[start : start + length, *layers] *= random.choice([0, 0.01, 5, 100])
         values[30:][random.random(values[30:].shape) < 0.02] = np.nan
         values[random.random(REPORTS) < random.choice([0, 0.5])] = np.nan
-    columns["return"] = np.where(np.arange(REPORTS) > random.integers(FAULT, 2 * REPORTS), 1, np.nan)
+    columns["return"] = np.where(
+        np.arange(REPORTS) > random.integers(FAULT, 2 * REPORTS), 1, np.nan
+    )
     return columns
 
 
