@@ -147,7 +147,7 @@ def _advance(
 ) -> tuple[Progress, _Totals]:
     if progress.awaiting_dummy is not None:
         live, ended = (flag & ~progress.awaiting_dummy for flag in (live, ended))
-    if progress.finished is not None:
+    if progress.finished is not None and settings.limit is not None:
         live, ended = (flag & (progress.finished < settings.limit) for flag in (live, ended))
     length = progress.length + live.astype(jnp.uint32)
     weights, carried = _discount_weights(settings, progress, given)
@@ -179,7 +179,7 @@ def _advance(
 
 def _awaited(settings: EpisodeSettings, progress: Progress) -> Array:
     """1 for each environment that has begun its `limit` episodes, and not yet finished them."""
-    assert progress.finished is not None
+    assert progress.finished is not None and settings.limit is not None
     has_begun = (progress.length > 0) | (progress.finished > 0)
     return (has_begun & (progress.finished < settings.limit)).astype(jnp.int8)
 

@@ -223,7 +223,7 @@ class Episodes:
             >>> bool(episodes.complete), bool(episodes.step(1.0, True)[0].complete)
             (False, True)
         """
-        if self._progress.finished is None:
+        if self._progress.finished is None or self._settings.limit is None:
             raise ValueError(
                 "Episodes without a limit are never complete. Pass limit= to Episodes."
             )

@@ -62,7 +62,7 @@ class Ema(InputMetric):
         vars(self).update(coeff=float(self.coeff))
 
     def init(self) -> Average:
-        return Average(Quotient.zero(), np.False_)
+        return Average(Quotient.zero(), np.array(False))
 
     def update(self, state: Average, batch: Batch) -> Average:
         found = batch.reduce(sums=[itself])

@@ -129,7 +129,7 @@ def _find(words: Array, ends: Array, rank: Array) -> Array:
 
 
 def _nearest(array: Array, index: Array) -> Array:
-    return array.at[jnp.clip(index, 0, array.size - 1)].get(mode="promise_in_bounds")
+    return jnp.asarray(array).at[jnp.clip(index, 0, array.size - 1)].get(mode="promise_in_bounds")
 
 
 def _bits_set(words: Array) -> Array:

@@ -39,7 +39,7 @@ def _smallest(columns: Sequence[Array], k: int, most_sorted: int) -> list[Array]
         # Short axes make for narrow blocks, which can be too many to sort in their turn.
         chosen = _smallest([*_smallest_of_each(blocks), numbers], k, most_sorted)[-1]
         columns = [each[jnp.unravel_index(chosen, grid)] for each in blocks]
-    ordered = lax.sort([column.reshape(-1) for column in columns], num_keys=len(columns))
+    ordered = lax.sort([jnp.ravel(column) for column in columns], num_keys=len(columns))
     return [column[:k] for column in ordered]
 
 
@@ -59,7 +59,8 @@ def _in_blocks(column: Array, width: int, devices: int) -> Array:
 
 def _smallest_of_each(blocks: Sequence[Array]) -> list[Array]:
     """Each block's smallest row, a column at a time among the rows that are still tied."""
-    found, tied = [], jnp.ones(blocks[0].shape, bool)
+    found: list[Array] = []
+    tied = jnp.ones(blocks[0].shape, bool)
     for column in blocks:
         found.append(jnp.where(tied, column, _last(column.dtype)).min(axis=-1))
         tied &= column == found[-1][..., None]

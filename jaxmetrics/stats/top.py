@@ -179,6 +179,6 @@ def _column(name: str, integers: Array, shape: tuple[int, ...]) -> Any:
             "shape, or a leading part of it. An axis of size 1 repeats, as in positions[None, :]."
         )
     integers = integers.reshape(integers.shape + (1,) * (len(shape) - integers.ndim))
-    if integers.dtype.itemsize != 4:
-        integers = _Integers.of(integers) if integers.itemsize == 8 else integers.astype(np.int32)
-    return jax.tree.map(lambda words: jnp.broadcast_to(words, shape), integers)
+    integers = integers.astype(np.int32) if integers.itemsize < 4 else integers
+    kept = _Integers.of(integers) if integers.itemsize == 8 else integers
+    return jax.tree.map(lambda words: jnp.broadcast_to(words, shape), kept)

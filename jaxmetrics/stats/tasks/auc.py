@@ -31,7 +31,7 @@ def _bits(x: Array) -> Array:
 def _like_logit(probabilities: Array) -> Array:
     """Close to the logit in base 4, since a float's bits are close to its logarithm."""
     nearer_end = jnp.abs(jnp.minimum(probabilities, 1 - probabilities))
-    size = (_bits(np.float32(0.5)) - _bits(nearer_end)).astype(np.float32) * 2.0**-24
+    size = (_bits(np.array(0.5)) - _bits(nearer_end)).astype(np.float32) * 2.0**-24
     return jnp.where(probabilities < 0.5, -size, size)
 
 
@@ -39,7 +39,7 @@ def _bin(logits: Array) -> Array:
     size = jnp.abs(logits)
 
     def by_doubling(low: float, high: float) -> Array:
-        return (_bits(jnp.clip(size, low, high)) - _bits(np.float32(low))) >> 16
+        return (_bits(jnp.clip(size, low, high)) - _bits(np.array(low))) >> 16
 
     even = ((jnp.clip(size, _EVEN_FROM, _EVEN_TO) - _EVEN_FROM) * _PER_UNIT).astype(np.int32)
     steps = by_doubling(_SMALLEST, _EVEN_FROM) + even + by_doubling(_EVEN_TO, _LARGEST)

@@ -102,7 +102,7 @@ class Calibration(inputs.TaskMetric):
         else:
             is_usable &= inputs.is_score(scores, from_logits=False).all(axis=-1)
         errors = scores - jax.nn.one_hot(labels, classes, dtype=scores.dtype)
-        squared = jnp.sum(errors**2, axis=-1) / (2 if classes == 2 else 1)
+        squared: Array = jnp.sum(errors**2, axis=-1) / (2 if classes == 2 else 1)
         squared = inputs.nan_unless(is_known & is_usable, squared)
         return _Forecasts(scores.max(axis=-1), predicted == labels, squared)
 

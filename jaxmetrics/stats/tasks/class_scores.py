@@ -4,7 +4,7 @@ The scores need only how often each class was the label, the prediction, and bot
 the margins and the diagonal of a confusion matrix, or they can be kept without one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,9 @@ class ClassSums(NamedTuple):
         predicted: Those that have it as their prediction.
     """
 
-    right: Array
-    labelled: Array
-    predicted: Array
+    right: Any  # each is a `Total` in a state, and then an array
+    labelled: Any
+    predicted: Any
 
     @classmethod
     def of_matrix(cls, matrix: Array) -> "ClassSums":
@@ -54,7 +54,8 @@ class ClassSums(NamedTuple):
             with_absent: Whether a macro average covers classes that are neither label nor
                 prediction.
         """
-        sums, weights = self, jnp.ones(1, self.right.dtype)
+        sums = self
+        weights: Array = jnp.ones(1, self.right.dtype)
         if average == "micro":
             sums = jax.tree.map(lambda each: each.sum(keepdims=True), self)
         elif average == "binary":

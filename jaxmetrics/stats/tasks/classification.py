@@ -214,7 +214,7 @@ class Classification(inputs.TableMetric):
         predicted, is_usable = inputs.predicted_class(predictions, self.threshold, 2)
         label, is_known = inputs.class_index(labels, 2)
         is_right = inputs.nan_unless(
-            (is_usable & is_known).all(axis=-1), (predicted == label).all(axis=-1)
+            jnp.all(is_usable & is_known, axis=-1), (predicted == label).all(axis=-1)
         )
         return _Example(
             predicted == 1, label == 1, jnp.broadcast_to(is_right[..., None], label.shape)

@@ -150,7 +150,7 @@ def class_index(codes: Array, classes: int) -> tuple[Array, Array]:
     is_whole: Any = True
     if jnp.issubdtype(codes.dtype, jnp.floating):
         xp, codes = namespace(codes), as_floats(codes)
-        is_whole = (codes == xp.floor(codes)) & (abs(codes) < 2.0**31)
+        is_whole = (codes == xp.floor(codes)) & (xp.abs(codes) < 2.0**31)
         codes = xp.where(is_whole, codes, 0).astype(np.int32)
     index, outside = flat_index([codes], [classes])
     return index, is_whole & (outside == 0)

@@ -45,7 +45,7 @@ def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
         (order, lax.min), (order, lax.max), *((test.astype(np.int32), lax.add) for test in tests)
     )
     # A negative NaN is alone in sorting below -inf.
-    is_usable = (lowest >= -infinity) & (abs(best) < infinity)
+    is_usable = (lowest >= -infinity) & (jnp.abs(best) < infinity)
     return Rank(ahead, tied[0] if tied else jnp.ones_like(ahead), is_usable)
 
 
