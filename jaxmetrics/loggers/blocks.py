@@ -16,7 +16,7 @@ import numpy as np
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine import layout
 from jaxmetrics.engine.checks import checked_feed
-from jaxmetrics.engine.feeds import Feed, Form, prepared, with_observed
+from jaxmetrics.engine.feeds import Feed, Form, prepared, unmasked, with_observed
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import from_groups
 from jaxmetrics.loggers.device import States, device_state, take
@@ -104,8 +104,8 @@ def _block(ticks: list[Feed], kept: tuple[int, ...], dtype: np.dtype) -> Feed:
     if any(tick.weights for tick in ticks):
         weights = [stacked(*(product(tick.weights, tick.shape) for tick in ticks)).astype(dtype)]
     if any(tick.skipped for tick in ticks):
-        zeros = (np.zeros(tick.shape, np.uint32) for tick in ticks)
-        skipped = [(stacked(*map(sum, (tick.skipped_counts() for tick in ticks), zeros)), ())]
+        counts = (sum(unmasked(tick.skipped), np.zeros(tick.shape, np.uint32)) for tick in ticks)
+        skipped = [(stacked(*counts), ())]
     form = Form.of(observed)._replace(rows=ticks[0].form.rows)
     return with_observed(Feed("", None, (mask,), (*weights,), (*skipped,), form=form), observed)
 

@@ -7,6 +7,9 @@ A part sums up some values, and None stands for no values. Parts are never chang
 loggers, results and states can share them.
 """
 
+# The catalogue's arithmetic is typed for arrays, and here it runs on Python floats.
+# mypy: disable-error-code="arg-type, return-value"
+
 import functools
 import math
 from collections.abc import Sequence

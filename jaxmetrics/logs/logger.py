@@ -118,8 +118,8 @@ class Logger(logging.LoggerAdapter):
             for key, each in results.items()
             if type(each) is Result
         }
-        flat = {key: values.pop(key) for key in results if key in self._flat_keys}
-        return flat | keys.nest(values)
+        flat = {key: value for key, value in values.items() if key in self._flat_keys}
+        return flat | keys.nest({key: value for key, value in values.items() if key not in flat})
 
     def _record(self, step: int | str, values: dict[str, Any]) -> Record:
         given = {key: refuse_tracer(key, value) for key, value in keys.flatten(values).items()}
