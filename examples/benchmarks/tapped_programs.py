@@ -4,6 +4,7 @@ Nothing is run. On an H100, a launch takes about 1.7 µs, and 3 GB of traffic 1 
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -165,22 +166,23 @@ def mesh_of(
     return Mesh(np.reshape(devices[: math.prod(shape)], shape), ("data", "model"), (kind, kind))
 
 
+def each_tap(added: Cost, places: int, devices: int) -> list[str]:
+    """Launches, and traffic in units of the device's share of the tapped values."""
+    values = 2 * 2 * LAYERS * BATCH * LENGTH * sum(list(SIZES.values())[:places]) / devices
+    return [f"{added.launches / (2 * places * LAYERS):.1f}", f"{added.traffic / values:.2f}"]
+
+
 def on_one_device(devices: Sequence[jax.Device]) -> None:
-    layout, each_tap, whole = Layout(mesh_of(devices, (1, 1))), [], []
+    layout, taps, whole = Layout(mesh_of(devices, (1, 1))), [], []
     for model in MODELS:
         bare = step_cost(model, Logging(), layout)
-        for metric in (jm.Magnitude(), jm.Summary()):
-            for places in (1, 4):
-                added = step_cost(model, Logging(metric, places), layout).less(bare)
-                values = 2 * 2 * LAYERS * BATCH * LENGTH * sum(list(SIZES.values())[:places])
-                launches, reads = added.launches / (2 * places * LAYERS), added.traffic / values
-                each_tap.append(
-                    [model.__name__, metric, 2 * places, f"{launches:.1f}", f"{reads:.2f}"]
-                )
+        for metric, places in itertools.product((jm.Magnitude(), jm.Summary()), (1, 4)):
+            added = step_cost(model, Logging(metric, places), layout).less(bare)
+            taps.append([model.__name__, metric, 2 * places, *each_tap(added, places, 1)])
         added = step_cost(model, Logging(jm.Magnitude(), 1, watches=True), layout).less(bare)
         whole.append([model.__name__, bare.launches, added.launches, f"{added.traffic / 1e9:.2f}"])
     header = ["Layer", "Metric", "Taps in a layer", "Launches", "Reads of the value"]
-    timing.show("What each tap adds, with locate: compiled for an H100, not run", header, each_tap)
+    timing.show("What each tap adds, with locate: compiled for an H100, not run", header, taps)
     header = ["Layer", "Launches with no logging", "Added launches", "Added GB"]
     timing.show("Each layer's output and gradient, watch and locate", header, whole)
 
@@ -190,19 +192,16 @@ def on_four_devices(devices: Sequence[jax.Device]) -> None:
         "the batch, on Auto axes": Layout(mesh_of(devices, (4, 1))),
         "the batch, on Explicit axes": Layout(mesh_of(devices, (4, 1), AxisType.Explicit)),
         "the batch, in a shard_map": Layout(mesh_of(devices, (4, 1)), is_manual=True),
-        "the batch and the MLP, on Auto axes": Layout(mesh_of(devices, (2, 2))),
+        "the batch and the MLP's units, on Auto axes": Layout(mesh_of(devices, (2, 2))),
     }
     rows = []
     for name, layout in layouts.items():
         bare = step_cost(gated, Logging(), layout)
-        for metric in (jm.Magnitude(), jm.Summary(), jm.Quantiles()):
+        for metric in (jm.Magnitude(), jm.Quantiles()):
             added = step_cost(gated, Logging(metric, 4), layout).less(bare)
-            taps = 8 * LAYERS
-            rows.append(
-                [name, metric, f"{added.launches / taps:.1f}", f"{added.collectives / taps:g}"]
-            )
-    header = ["Sharded", "Metric", "Launches", "Collectives in a layer"]
-    timing.show("What each tap adds on four H100s: compiled, not run", header, rows)
+            rows.append([name, metric, *each_tap(added, 4, 4), f"{added.collectives / LAYERS:g}"])
+    header = ["Sharded", "Metric", "Launches a tap", "Reads", "Added collectives in a layer"]
+    timing.show("Eight taps in each layer, on four H100s: compiled, not run", header, rows)
 
 
 def report(devices: Sequence[jax.Device]) -> None:

@@ -13,4 +13,6 @@ An update passes through these modules, in order:
   which row.
 - `kernels` maps a `recipe` over the rows. The recipe unpacks one row (`packing`), and calls the
   metric.
+
+A tap takes the same way, but stops once its value is measured; `partials` merges it later.
 """

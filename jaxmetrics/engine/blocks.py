@@ -9,17 +9,23 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmetrics.core.axes import compiled, vmap_over
+from jaxmetrics.core.axes import automatic_shards, compiled, vmap_over
 from jaxmetrics.engine import kernels
 from jaxmetrics.engine.feeds import Feed, prepared
-from jaxmetrics.engine.group import MOST_STACKED
 from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Recipe
+
+
+class _Cut(NamedTuple):
+    axis: int
+    blocks: int
+    explicit: str | tuple[str, ...] | None  # the mesh axes along which its type says it is sharded
 
 
 def measure(recipe: Recipe, feeds: Sequence[Feed]) -> Arrays:
@@ -36,30 +42,24 @@ def gathered(rows: Arrays) -> Arrays:
     return jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
 
 
-def _cuts(recipe: Recipe, feed: Feed) -> tuple[tuple[int, int, object], ...]:
-    """The axes to cut, each with its number of blocks and its Explicit mesh axes."""
+def _cuts(recipe: Recipe, feed: Feed) -> tuple[_Cut, ...]:
     shape = feed.form.outer[: len(feed.form.outer) - len(recipe.metric.shape)]
     largest = max(jax.tree.leaves(feed.value), key=lambda array: array.size)
-    if not (isinstance(largest, jax.Array) and math.prod(shape)):
+    if not isinstance(largest, jax.Array) or 0 in shape:
         return ()
-    sharding = jax.typeof(largest).sharding
-    mesh, cuts = sharding.mesh, []
-    # JAX does not say along which axis the compiler will shard, but most often it is the batch.
-    automatic = math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    if mesh.empty and feed.size > MOST_STACKED:
-        automatic = jax.device_count()
+    sharding, cuts = jax.typeof(largest).sharding, []
     for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
-        explicit = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
-        count = math.gcd(size, explicit * (1 if axis else automatic))
+        explicit = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
+        # JAX does not say which axis the compiler will shard, but most often it is the first. To
+        # cut a later one in vain would leave a GPU to gather each block's elements from all over.
+        count = math.gcd(size, explicit * (1 if axis else automatic_shards(largest)))
         if count > 1 and count % explicit == 0:
-            cuts.append((axis, count, names))
+            cuts.append(_Cut(axis, count, names))
     return tuple(cuts)
 
 
 @compiled(0, 1)
-def _in_blocks(
-    recipe: Recipe, cuts: tuple[tuple[int, int, object], ...], feeds: Sequence[Feed]
-) -> Arrays:
+def _in_blocks(recipe: Recipe, cuts: tuple[_Cut, ...], feeds: Sequence[Feed]) -> Arrays:
     def cut(array: jax.Array) -> jax.Array:
         array = jnp.broadcast_to(array, feeds[0].shape)
         for done, (axis, count, _) in enumerate(cuts):
@@ -80,6 +80,6 @@ def _in_blocks(
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(feeds))
     explicit = next((mesh.explicit_axes for mesh in meshes if mesh.explicit_axes), None)
     if explicit:
-        spec = PartitionSpec(*(names for *_, names in cuts))
+        spec = PartitionSpec(*(each.explicit for each in cuts))
         measure_each = jax.sharding.auto_axes(measure_each, axes=explicit, out_sharding=spec)
     return measure_each(jax.lax.stop_gradient(feeds))

@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxmetrics.core.axes import vmap_over
 from jaxmetrics.engine import rows
 from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.layout import Layout
@@ -19,7 +18,6 @@ from jaxmetrics.engine.metrics import (
     groups_of,
     merged_over,
 )
-from jaxmetrics.engine.recipe import Row
 
 
 def only(metrics: Metrics, wanted: Collection[str]) -> Metrics:
@@ -44,12 +42,6 @@ def overwritten(metrics: Metrics, part: Metrics) -> Metrics:
 
     groups = (put_back(x, parts[x.recipe]) if x.recipe in parts else x for x in groups_of(metrics))
     return from_groups(groups, formulas_of(metrics))
-
-
-def unpacked(group: Group) -> Row:
-    """A group's states and non-finite counts, with the axes `[keys, *shape]` first."""
-    rank = 1 + len(group.recipe.metric.shape)
-    return vmap_over(group.recipe.unpack, rank)(group.reshaped(()).arrays)
 
 
 def _rows(group: Group, layout: Layout) -> np.ndarray:

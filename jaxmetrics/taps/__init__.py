@@ -6,13 +6,10 @@ jaxpr again with a `Metrics` state carried to every tap. The hard part is that `
 
 | Read | For |
 |---|---|
-| `calls`, `gradients`, `scopes`, `optimizers` | the public calls that leave something in a jaxpr |
+| `calls`, `scopes`, `models/` | the public calls that leave something in a jaxpr |
 | `primitives`, `taps` | what they leave there |
-| `collection`, `collector` | `collect`, and what it does at each tap |
-| `guards`, `custom_rules`, `opaque` | how taps survive JAX's transformations |
-| `search`, `edits` | finding the taps of a jaxpr, and dropping or renaming them |
-| `interpreter`, `control_flow`, `derivatives`, `meshes` | carrying values to the taps of a jaxpr |
-| `jaxprs`, `self_check` | what differs between versions of JAX |
+| `meshes` | which devices count a value |
+| `collection`, then `tracing/` | `collect` |
 """
 
 from jaxmetrics.taps.calls import tap, tap_grad

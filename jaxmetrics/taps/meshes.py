@@ -19,6 +19,7 @@ from jaxmetrics.engine.values import Masked
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
 from jaxmetrics.stats.magnitude import Magnitude
+from jaxmetrics.stats.ratio import Ratio
 from jaxmetrics.stats.simple import Max, Min
 from jaxmetrics.taps.primitives import refuse
 from jaxmetrics.taps.taps import Reader, Tap
@@ -63,8 +64,10 @@ class Placement(NamedTuple):
         """The inputs of one key, masked on the devices that only repeat another."""
         copies = set(tap.copies) - self.axes
         if self.axes and not reader.entry.recipe.replicated:
-            spreads = tap.roles(self.values)
-            copies |= self.split - self._counted(reader, [spreads[name] for name in inputs])
+            roles = tap.roles(self.values)
+            copies |= self.split - self._counted(reader, [roles[name] for name in inputs])
+            if isinstance(_unwrapped(reader.entry.metric), Ratio):
+                self._require_alike(reader, [roles[name] for name in inputs])
         if not copies:
             return dict(inputs)
         is_first = jax.lax.axis_index(tuple(sorted(copies, key=str))) == 0
@@ -77,7 +80,8 @@ class Placement(NamedTuple):
         if value.axes or value.has_input or (masks.axes and masks.has_input):
             return value.axes | masks.axes
         # A constant, such as `len(x)`, describes the device's own part of something.
-        if len(self.varying) > 1 and not masks.axes and _adds_up(reader.entry.metric):
+        adds_up = not isinstance(_unwrapped(reader.entry.metric), _UNCHANGED_BY_COPIES)
+        if len(self.varying) > 1 and not masks.axes and adds_up:
             names = sorted(map(repr, self.varying))
             refuse(
                 [reader.name],
@@ -88,11 +92,20 @@ class Placement(NamedTuple):
             )
         return self.varying
 
+    def _require_alike(self, reader: Reader, sides: Sequence[Feed]) -> None:
+        """A ratio's sides share their masks, so one cannot count on more devices than the other."""
+        if len({self._counted(reader, [side]) for side in sides}) > 1:
+            refuse(
+                [reader.name],
+                "in a shard_map, since one side of the Ratio differs between devices that hold "
+                "copies of the other. Tap each device's own share of both, or the psum of both.",
+            )
 
-def _adds_up(metric: Metric) -> bool:
+
+def _unwrapped(metric: Metric) -> Metric:
     while isinstance(metric, Wrapper) and is_ours(metric):
         metric = metric.inner
-    return not isinstance(metric, _UNCHANGED_BY_COPIES)
+    return metric
 
 
 def tracked_axes(axes: Iterable[Hashable]) -> set[Hashable]:

@@ -67,10 +67,10 @@ def notes(names: NameStack, kind: type[_Kind]) -> list[_Kind]:
     return list(dict.fromkeys(each.name for each in names.stack if isinstance(each.name, kind)))
 
 
-def remembered(names: NameStack) -> NameStack | None:
-    """The scopes on a name stack, if it has any, for equations that will run somewhere else."""
+def remembered(names: NameStack) -> NameStack:
+    """The scopes on a name stack, for equations that will run somewhere else."""
     prefix = prefix_of(names, "")
-    return NameStack().extend(_Remembered(prefix)) if prefix else None
+    return NameStack().extend(_Remembered(prefix)) if prefix else NameStack()
 
 
 def prefix_of(names: NameStack, outer: str) -> str:

@@ -175,7 +175,8 @@ class Tap:
 
     def readers(self, metrics: Metrics) -> list[Reader]:
         """The declared keys that this tap feeds."""
-        layouts, found = layouts_of(metrics), {}
+        layouts = layouts_of(metrics)
+        found: dict[str, Reader] = {}
         layered = set(self.keys) if any(self.apart) else set()
         for name in self.names:
             source = keys.join(self.key, name)

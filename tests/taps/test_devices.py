@@ -141,6 +141,15 @@ def test_a_sum_of_a_constant_is_refused_if_several_axes_vary(metric):
         results(f, jnp.ones(4))
 
 
+def test_a_ratio_of_a_sum_to_a_device_s_own_share_is_refused():
+    def f(x):
+        jm.tap("ratio", {"sum": lax.psum(x.sum(), "a"), "n": len(x)}, jm.Ratio("sum", "n"))
+        return x
+
+    with pytest.raises(ValueError, match=r"'ratio'.*own share of both, or the psum of both"):
+        results(on_a_2_by_2_mesh(f), jnp.ones(4))
+
+
 @pytest.mark.parametrize("checked", [True, False])
 @pytest.mark.slow
 def test_under_tensor_parallelism_each_value_counts_as_under_plain_jit(checked):

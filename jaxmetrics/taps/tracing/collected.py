@@ -13,17 +13,11 @@ from jax.extend.core import JaxprEqn
 from jaxmetrics.core import keys, patterns
 from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.engine import layout
+from jaxmetrics.engine.derived import Formulas
 from jaxmetrics.engine.metrics import Metrics, entries_of, locating, require_plain, with_entries
 from jaxmetrics.taps.primitives import refuse
 from jaxmetrics.taps.taps import Tap
-from jaxmetrics.taps.tracing import (
-    edits,
-    guards,
-    jaxprs,
-    placements,
-    search,
-    self_check,
-)
+from jaxmetrics.taps.tracing import edits, guards, jaxprs, placements, search, self_check
 from jaxmetrics.taps.tracing.collector import Collector
 from jaxmetrics.taps.tracing.interpreter import run
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
@@ -90,7 +84,8 @@ def _watch_keys(taps: Sequence[Tap]) -> dict[tuple[str, Hashable], str]:
 def _declared(metrics: Metrics, sites: Sequence[Site]) -> Metrics:
     """The state with every tapped key, because a loop's carry cannot gain any."""
     _refuse_mixed_loops(sites)
-    known, entries, formulas = entries_of(metrics), [], ()
+    known, entries = entries_of(metrics), []
+    formulas: Formulas = ()
     read = {source for entry in known.values() for source in entry.sources}
     for site in sites:
         tap = site.tap
@@ -155,7 +150,7 @@ def _shard_maps(site: Site) -> list[JaxprEqn]:
 
 
 def _inputs_of(shard_map: JaxprEqn) -> list[tuple[tuple[int, ...], jax.P]]:
-    shapes = (each.aval.shape for each in shard_map.params["jaxpr"].invars)
+    shapes = map(jaxprs.shape_of, shard_map.params["jaxpr"].invars)
     return list(zip(shapes, shard_map.params["in_specs"], strict=True))
 
 

@@ -31,12 +31,12 @@ from jaxmetrics.engine.partials import Partial, Tick
 from jaxmetrics.engine.recipe import Recipe
 from jaxmetrics.taps import meshes
 from jaxmetrics.taps.taps import Lanes, Reader, StateCall, Tap
-from jaxmetrics.taps.tracing import search
+from jaxmetrics.taps.tracing import jaxprs, search
 from jaxmetrics.taps.tracing.interpreter import Results, Visitor
 from jaxmetrics.taps.tracing.search import Site
 
 _OPEN = {"jit", "closed_call", "core_call", "call", "remat2", "scan", "shard_map"}
-_MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 256, 2**26
+_MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 256, 2**26  # of one tap, and of all in an equation
 _WHILE_LENGTH = 1024  # iterations, within which devices that leave a loop early keep one clock
 
 
@@ -61,9 +61,8 @@ class Left:
         return Left(tuple(each.moved(in_loop, True) for each in self.partials), self.taps * length)
 
     def stacked_by_devices(self) -> "Left":
-        return Left(
-            tuple(each.moved(lambda place: place, False) for each in self.partials), self.taps
-        )
+        stacked = (dataclasses.replace(x, axes=(False, *x.axes)) for x in self.partials)
+        return Left(tuple(stacked), self.taps)
 
 
 class _Scan(NamedTuple):
@@ -75,7 +74,7 @@ class _Scan(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    """A small value that waits for others like it, to be measured in one kernel with them."""
+    """A value to measure. A small one waits for others like it, to share their kernels."""
 
     tick: Tick
     feed: Feed
@@ -110,7 +109,7 @@ class Collector(Visitor):
     def locating(cls, metrics: Metrics) -> Self:
         """The collector at the start of a call with `locate`, which it has counted."""
         (calls,) = groups_of(subsets.only(metrics, [first_nonfinite.CALLS]))
-        call = jax.tree.map(lambda array: array[0], subsets.unpacked(calls).state)
+        call = calls.recipe.unpack(jax.tree.map(lambda array: array[0], calls.arrays)).state
         return cls(metrics.update({first_nonfinite.CALLS: 1}), call, jnp.uint32(0))
 
     def replace_with(self, **changed: object) -> Self:
@@ -180,7 +179,7 @@ class Collector(Visitor):
             if not 0 < _repeats(site) <= _MOST_STACKED_TICKS:
                 return False
             recipes = (reader.unlayered.recipe for reader in site.tap.readers(self.metrics))
-            elements = max((each.aval.size for each in site.equation.invars), default=1)
+            elements = max(map(math.prod, map(jaxprs.shape_of, site.equation.invars)), default=1)
             size += _repeats(site) * sum(partials.waiting_bytes(x, elements) for x in recipes)
         return size <= _MOST_STACKED_BYTES
 
@@ -226,9 +225,8 @@ class Collector(Visitor):
                 found += flags
             else:
                 found.append(partials.measured(recipe, feeds, apart))
-        return self.replace_with(
-            metrics=metrics, left=Left(tuple(found), self.left.taps), waiting=()
-        )
+        left = Left(tuple(found), self.left.taps)
+        return self.replace_with(metrics=metrics, left=left, waiting=())
 
     def _merged(self) -> Self:
         """The collector with nothing left."""

@@ -37,11 +37,10 @@ from jaxmetrics.taps.tracing import (
     internals,
     jaxprs,
     layers,
-    opaque,
     search,
     shard_maps,
 )
-from jaxmetrics.taps.tracing.interpreter import Guard, Results, run
+from jaxmetrics.taps.tracing.interpreter import Guard, Results, refuse_inside, run
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr, Params
 
 
@@ -54,7 +53,7 @@ def register() -> None:
     _guard_when_bound(scan_p, _guarded_scan)
     _guard_when_bound(while_p, _guarded_while)
     _guard_when_bound(cond_p, _guarded_cond)
-    _replace_when_bound(internals.call_hi_primitive_p, opaque.replacement)
+    _replace_when_bound(internals.call_hi_primitive_p, _replaced_hijax)
     for rules, wrapper in (
         (partial_eval.custom_partial_eval_rules, _while_linearized),
         (partial_eval.partial_eval_jaxpr_custom_rules, _while_rematerialized),
@@ -155,15 +154,35 @@ def _while_rematerialized(rule: Callable, *args: Any) -> tuple[Any, ...]:
     return known, copy, *rest
 
 
+def _replaced_hijax(params: Params, operands: Sequence[Any]) -> Sequence[Any] | None:
+    """An established primitive in place of a "hijax" one with taps, which hides its jaxprs."""
+    primitive = params["_prim"]
+    name = type(primitive).__name__
+    # A function that was decorated while `jax_remat3` was on stays so inside `collect`.
+    if name == "RematTraced" and search.may_tap(primitive.jaxpr):
+        body = functools.partial(jaxprs.evaluate, primitive.jaxpr)
+        return jax.checkpoint(body, policy=primitive.policy)(operands)
+    held = (getattr(each, "jaxpr", each) for each in primitive.params.values())
+    sites = [site for body in filter(jaxprs.is_jaxpr, held) for site in search.sites(body)]
+    if not sites:
+        return None
+    if name != "CustomRoot":
+        refuse_inside(f"JAX's {name}", [key for site in sites for key in site.tap.keys])
+    function = jax.custom_jvp(primitive.expand)
+    function.defjvp(primitive.jvp)
+    return jax.tree.leaves(function(*jax.tree.unflatten(primitive.in_tree, operands)))
+
+
 def _linearized_in_scopes(linearize: Callable, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     primals, zeros, jaxpr, *rest = linearize(*args, **kwargs)
-    names = scopes.remembered(source_info_util.current_name_stack()) if collecting.value else None
-    if names is not None:
-        sources = (
-            x.source_info.replace(name_stack=names + x.source_info.name_stack) for x in jaxpr.eqns
-        )
-        equations = [x.replace(source_info=new) for x, new in zip(jaxpr.eqns, sources, strict=True)]
-        jaxpr = jaxprs.with_equations(jaxpr, equations, jaxpr.effects)
+    names = scopes.remembered(source_info_util.current_name_stack())
+
+    def in_scopes(equation: core.JaxprEqn) -> core.JaxprEqn:
+        source = equation.source_info
+        return equation.replace(source_info=source.replace(name_stack=names + source.name_stack))
+
+    if collecting.value and names.stack:
+        jaxpr = jaxprs.with_equations(jaxpr, list(map(in_scopes, jaxpr.eqns)), jaxpr.effects)
     return primals, zeros, jaxpr, *rest
 
 

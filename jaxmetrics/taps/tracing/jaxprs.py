@@ -133,6 +133,10 @@ def with_bodies(params: Params, change: Callable[[Jaxpr], Jaxpr]) -> dict[str, A
     return {name: visit(value) for name, value in params.items()}
 
 
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
 def source_of(function: Any) -> str:
     """`<name> at <file>:<line>`, for the Python function behind a jaxpr or a custom rule."""
     return (function.debug_info.func_src_info or "").replace("\\", "/")

@@ -146,7 +146,7 @@ def _result(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Aroun
         return _Origin(True, mixed.differs - axes, mixed.joined | axes)
     if equation.effects and "axis_name" not in params:  # as when it reads a `Ref`
         return mixed._replace(has_input=True, differs=around.placement.varying)
-    return mixed._replace(differs=mixed.differs | _made_to_differ([equation]))
+    return mixed._replace(differs=mixed.differs | _made_to_differ(equation))
 
 
 def _call(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Around) -> tuple:
@@ -165,7 +165,8 @@ def _call(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Around)
 
 
 def _loop(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Around) -> tuple:
-    params, going = dict(equation.params), []
+    params = dict(equation.params)
+    going: list[_Origin] = []  # what decides whether a `while` goes on
     if equation.primitive.name == "scan":
         name, (constants, carry, rows) = "jaxpr", jaxprs.scan_operands(params, operands)
     else:
@@ -212,19 +213,16 @@ def _shard_map(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Ar
 def _varying_axes(equation: core.JaxprEqn) -> Axes:
     """The axes of a `shard_map` along which its inputs are cut, or its body tells devices apart."""
     specs = Specs.of(equation.params, equation.source_info.name_stack)
-    varying = specs.cuts | _made_to_differ(equation.params["jaxpr"].eqns)
+    varying = specs.cuts | _made_to_differ(equation)
     return frozenset(x for x in specs.axes if x in varying and equation.params["mesh"].shape[x] > 1)
 
 
-def _made_to_differ(equations: Sequence[core.JaxprEqn]) -> Axes:
+def _made_to_differ(equation: core.JaxprEqn) -> Axes:
     """`axis_index`, `ppermute` and the like make devices differ."""
-    inner = (
-        x for each in equations for body in jaxprs.bodies(each) for x in jaxprs.all_equations(body)
-    )
-    apart = (x for x in (*equations, *inner) if not x.primitive.name.startswith(_JOINS))
-    return frozenset(
-        axis for each in apart for axis in jax.tree.leaves(each.params.get("axis_name"))
-    )
+    if equation.primitive.name.startswith(_JOINS):
+        return frozenset()
+    inner = (_made_to_differ(each) for body in jaxprs.bodies(equation) for each in body.eqns)
+    return frozenset(jax.tree.leaves(equation.params.get("axis_name"))).union(*inner)
 
 
 def _cuts(specs: Iterable[jax.P]) -> Axes:
@@ -239,8 +237,5 @@ def _mixed(origins: Sequence[_Origin]) -> _Origin:
 
 def _typed(atom: Any) -> Axes:
     """The axes along which JAX takes a variable to vary."""
-    return (
-        atom.aval.manual_axis_type.varying
-        if hasattr(atom.aval, "manual_axis_type")
-        else frozenset()
-    )
+    aval = atom.aval
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else frozenset()

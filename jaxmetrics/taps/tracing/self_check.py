@@ -83,7 +83,7 @@ def _counted(site: search.Site) -> _Counted:
     return _Counted(
         site.tap.key,
         math.prod(each.params.get("length", 1) for each in site.around),
-        any(guard.aval.ndim for guard in site.equation.invars[: params["guards"]]),
+        any(jaxprs.shape_of(guard) for guard in site.equation.invars[: params["guards"]]),
         params["idles"],
         tuple(sorted(map(str, Spread.of(params.get("placement", Placement()).values).axes))),
     )
@@ -128,7 +128,7 @@ def _of_jax() -> _Nestings:
         return mapped(lax.broadcast(x, (4,)))
 
     forward, reverse = jax.custom_jvp(_tapped), jax.custom_vjp(_tapped)
-    forward.defjvp(lambda primals, tangents: (_tapped(_tapped(*primals)), *tangents))
+    forward.defjvp(lambda primals, tangents: (_tapped(_tapped(*primals)), tangents[0]))
     reverse.defvjp(lambda x: (_tapped(x), x), lambda x, back: (lax.mul(back, _tapped(x)),))
     return {
         "grad of scan": (_grad(scanned), _Counted(repeats=3)),
