@@ -141,7 +141,8 @@ def _in_jax_type(array: Array) -> Array:
         return as_floats(array) if array.dtype.itemsize >= 8 else array
     wanted = jax.dtypes.canonicalize_dtype(np.int64 if array.itemsize == 8 else array.dtype)
     narrow = array.astype(wanted, copy=False)
-    return narrow if narrow is array or (narrow == array).all() else None
+    fits = narrow is array or (narrow == array).all()
+    return narrow if fits else None  # type: ignore[return-value]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -212,4 +213,5 @@ def _fitted(
     spanned = tuple(range(len(shape), array.ndim))
     if not spanned:
         return array
-    return array.all(axis=spanned) if noun == "mask" else array.max(axis=spanned)
+    reduce: Any = array.all if noun == "mask" else array.max
+    return reduce(axis=spanned)

@@ -173,7 +173,7 @@ class PlaceReadings:
             return
         parts = {name: np.full(found.shape, None) for name in ("key", "call", "loop")}
         for index in map(tuple, np.argwhere(found)):
-            for name, value in _decoded(words[index]).items():
+            for name, value in _decoded(np.asarray(words[index])).items():
                 parts[name][index] = value
         into.update({f"{keys.FIRST_NONFINITE}/{name}": x[()] for name, x in parts.items()})
 

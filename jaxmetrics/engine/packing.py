@@ -110,7 +110,7 @@ class Packing:
     def unpack(self, arrays: Arrays) -> Any:
         """One state from JAX's arrays, or any stack of them from NumPy's."""
         words = arrays[WORDS]
-        scalar = _host_scalar if isinstance(words, np.ndarray) else _scalar
+        scalar: Any = _host_scalar if isinstance(words, np.ndarray) else _scalar
         return self._structure.unflatten(
             [scalar(words, *place) if place else arrays[name] for name, place in self._places]
         )

@@ -68,7 +68,7 @@ class Partial:
         """Flags with an axis for each loop, and then one for the ticks."""
         flags = self.rows[WORDS] if self.recipe is None else _nonfinite(self.recipe, self.rows)
         side_by_side = [at for at, is_loop in enumerate(self.axes) if not is_loop]
-        return flags.any([*side_by_side, *range(len(self.axes) + 1, flags.ndim)])
+        return jnp.any(flags, [*side_by_side, *range(len(self.axes) + 1, flags.ndim)])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -203,7 +203,8 @@ def _skipped(feed: Feed, batch: Batch) -> Count:
     if not feed.awaited:
         return skipped
     # The changes are unsigned by now, and -1 wraps around.
-    return Missing(skipped, sum(x.sum(dtype=np.uint32) for x in unmasked(feed.awaited))).stored()
+    awaited = sum((x.sum(dtype=np.uint32) for x in unmasked(feed.awaited)), np.zeros((), np.uint32))
+    return Missing(skipped, awaited).stored()
 
 
 def _may_be_large(count: Count) -> bool:
@@ -223,8 +224,8 @@ def _with_stopped_counts(skipped: Count, results: object) -> Count:
 @functools.lru_cache(maxsize=1024)
 def _behaviour(recipe: Recipe, form: Form) -> Behaviour:
     advance = recipe.metric.extend if len(form.outer) > 1 else recipe.metric.update
-    valid, weights = (jax.ShapeDtypeStruct(form.shape, x) for x in (bool, recipe.dtype))
-    batch = Batch(form.abstract_values(), valid, weights)
+    shapes: list[Any] = [jax.ShapeDtypeStruct(form.shape, x) for x in (bool, recipe.dtype)]
+    batch = Batch(form.abstract_values(), *shapes)
     jaxpr = jax.make_jaxpr(advance)(recipe.packing.template.state, batch).jaxpr
     _, needed = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return Behaviour(needed[-1], bool(jaxpr.effects))
