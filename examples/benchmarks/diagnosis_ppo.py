@@ -1,4 +1,4 @@
-"""A healthy run whose loss and gradients grow: PPO, with its actor and critic in one module."""
+"""Healthy runs whose target moves: PPO, with its actor and critic in one module."""
 
 import dataclasses
 import functools
@@ -35,9 +35,10 @@ class Ppo:
     environment: str
     seed: int = 0
     rate: float = 3e-3
+    trace: float = 0.95  # GAE's lambda
 
     def log_to(self, folder: Path) -> None:
-        start, update = _program(self.environment)
+        start, update = _program(self.environment, self.trace)
         state, metrics = start(jax.random.key(self.seed)), jm.Metrics()
         with jm.Reporter([jm.writers.Jsonl(folder)]) as reporter:
             for number in range(1, UPDATES + 1):
@@ -46,7 +47,7 @@ class Ppo:
 
 
 @functools.cache
-def _program(name: str) -> tuple[Any, Any]:
+def _program(name: str, trace: float) -> tuple[Any, Any]:
     env, _ = gymnax.make(name)
     model = ActorCritic(env.num_actions)
     optimizer = jm.watch(optax.chain(optax.clip_by_global_norm(0.5), optax.scale_by_adam()))
@@ -79,7 +80,7 @@ def _program(name: str) -> tuple[Any, Any]:
 
         def look_back(later: Any, now: Any) -> Any:
             (gain, next_value), (value, reward, discount) = later, now
-            gain = reward + discount * (next_value + 0.95 * gain) - value
+            gain = reward + discount * (next_value + trace * gain) - value
             return (gain, value), gain
 
         def learn(state: Any, _: None) -> Any:

@@ -86,11 +86,15 @@ FAULTS = {
     "dying units": in_layer(PRE, "mlp/relu/output/zeros", 2, Change("up/bias", 2, shift=-0.05)),
     "a learning rate that is too high, in a transformer": at_rate(PRE_1, 1.0),
     "vanishing gradients": in_layer(
-        TANH, "Dense_0/output_grad/rms", 3, Change("Dense_3/kernel", gain=0.8)
+        TANH, "Dense_0/output_grad/rms", 3, Change("Dense_3/kernel", gain=0.9, rate=0)
     ),
     "a growing output": in_layer(PRE, "mlp/output/rms", 4, Change("mlp/out/kernel", 4, gain=1.04)),
     "dying units, with no residuals": in_layer(
-        RELU_1, "Apply_4/output/zeros", 4, Change("Dense_4/bias", shift=-0.3)
+        RELU_1,
+        "Apply_4/output/zeros",
+        4,
+        Change("Dense_4", rate=0),
+        Change("Dense_4/bias", shift=-1, rate=0),
     ),
     "weight decay that is too high in one layer": in_layer(
         POST, "attention/output/rms", 1, Change("attention/out", 1, gain=0.8, steps=FROM_THEN)
@@ -169,6 +173,7 @@ HEALTHY: dict[str, Training | Ppo] = {
     ),
     "a high but stable rate": Training("pre-norm", 20, warm_cosine(3e-2, 100)),
     "a report at every step, with momentum": dataclasses.replace(MOMENTUM, seed=21, report_every=1),
+    "PPO, with a value loss that grows": Ppo("CartPole-v1", 2, 1e-3, trace=1.0),
 }
 
 

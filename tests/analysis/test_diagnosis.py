@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.analysis.diagnosis import diagnose
 from jaxmetrics.analysis.status.watching import Watcher
 
 GREW = "block/output grew 20 times in layer 5 by step 42, while the other layers did not"
@@ -28,7 +27,7 @@ def test_the_console_status_and_the_call_agree(tmp_path):
                 reporter.flush()
                 problems.append(watcher.look()[0].problem)
     assert problems == ["", "", GREW, GREW]
-    findings = diagnose(tmp_path)
+    findings = jm.diagnose(tmp_path)
     assert findings[["step", "key", "kind"]].to_numpy().tolist() == [
         [42, "block/output/rms", "grows"],
         [67, "loss", "diverges"],
@@ -37,7 +36,7 @@ def test_the_console_status_and_the_call_agree(tmp_path):
     warnings = [line.partition("warning: ")[2] for line in printed.getvalue().splitlines()]
     assert list(filter(None, warnings)) == findings.text.tolist()
     frame = jm.read_runs(tmp_path)
-    pd.testing.assert_frame_equal(diagnose(frame), findings)
+    pd.testing.assert_frame_equal(jm.diagnose(frame), findings)
     assert jm.read_status(frame).problem.tolist() == [GREW]
 
 
@@ -47,13 +46,13 @@ def test_runs_are_listed_earliest_first(tmp_path):
             reporter.write(results_at(step), step, run=0)
             reporter.write(results_at(step, 30) | {"x": np.inf if step > 44 else 0}, step, run=1)
             reporter.write(results_at(0), step, run=2)
-    assert diagnose(tmp_path)[["run", "step", "kind"]].to_numpy().tolist() == [
+    assert jm.diagnose(tmp_path)[["run", "step", "kind"]].to_numpy().tolist() == [
         ["seed_1", 32, "grows"],
         ["seed_0", 42, "grows"],
         ["seed_1", 45, "nonfinite"],
     ]
     assert jm.read_status(tmp_path).problem["seed_1"].endswith("; x was non-finite at step 45")
-    healthy = diagnose(tmp_path / "seed_2")
+    healthy = jm.diagnose(tmp_path / "seed_2")
     assert healthy.empty
     assert list(healthy) == ["run", "step", "key", "layer", "kind", "text"]
 
@@ -62,7 +61,7 @@ def test_a_log_of_the_hugging_face_trainer(tmp_path):
     history = [{"step": n, "loss": 2.0, "grad_norm": 90 if n == 30 else 1} for n in range(50)]
     (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": history}))
     text = "grad_norm jumped from about 1 to 90 at step 30, and was back by step 31"
-    assert diagnose(tmp_path).text.tolist() == [text]
+    assert jm.diagnose(tmp_path).text.tolist() == [text]
 
 
 def test_an_attempt_that_another_tools_job_gave_up_is_no_problem(tmp_path):
@@ -72,5 +71,5 @@ def test_an_attempt_that_another_tools_job_gave_up_is_no_problem(tmp_path):
         tmp_path / "log.csv", index=False
     )
     with pytest.warns(UserWarning, match="goes back"):
-        assert diagnose(tmp_path, step="iteration").empty
+        assert jm.diagnose(tmp_path, step="iteration").empty
     assert jm.read_status(tmp_path, step="iteration").problem.tolist() == [""]
