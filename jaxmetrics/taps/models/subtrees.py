@@ -1,7 +1,7 @@
 """The parts of a parameter tree that `watch` gives keys, and their norms.
 
-A parameter, its gradient and its update share one pass for their sums of squares, which XLA joins
-to the optimizer's own on a GPU. Small arrays would cost a kernel each, so those of one shape are
+Each array takes one pass for its sum of squares, as in `Magnitude`, and on a GPU XLA joins that
+pass to the optimizer's own. Small arrays would cost a kernel each, so those of one shape are
 stacked first. The norms of all subtrees then come from one small table, with one collective.
 """
 
@@ -187,10 +187,13 @@ def _squares(arrays: Sequence[jax.Array], layer_axis: int | None) -> jax.Array:
 
     kept = int(layer_axis is not None)
     arrays = [x if layer_axis is None else jnp.moveaxis(x, layer_axis, 0) for x in arrays]
+    is_whole = most_shards(arrays) == 1
     if arrays[0].size > MOST_STACKED:
-        return jnp.stack(summed(arrays, kept), axis=1)
+        # A collective may leave a gradient transposed, and for one pass XLA would then copy it.
+        passes = [arrays] if is_whole else [[array] for array in arrays]
+        return jnp.stack([squares for each in passes for squares in summed(each, kept)], axis=1)
     stack = jnp.stack(arrays)[..., None]
-    if most_shards(stack) == 1:  # a CPU sums one long axis four times as fast
+    if is_whole:  # a CPU sums one long axis four times as fast
         stack = lax.collapse(stack, kept + 1)
     return summed([stack], kept + 1)[0]
 

@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics.core.keys import flatten
+from jaxmetrics.engine.group import MOST_STACKED
+from jaxmetrics.taps.models import subtrees
 from tests.taps.results import results
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -320,3 +322,35 @@ def test_two_watches_and_two_shapes_of_tree_are_kept_apart():
 
     found = {key: each["grad_norm"]["total"] for key, each in results(step, 1.0).items()}
     assert found == {"optimizer": 3, "optimizer_2": 99, "optimizer_3": 2}
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.slow
+def test_a_random_tree_of_small_and_large_arrays(devices, monkeypatch):
+    monkeypatch.setattr(subtrees, "most_shards", lambda _: devices)
+    random, large = np.random.default_rng(devices), MOST_STACKED // 8 + 1
+    shapes = {"h/a": (4, 2, large), "h/b": (4, 2, large - 1), "h/c": (4, 2), "e/a": (8, large)}
+    shapes |= {"e/b": (4, 2), "f": (4, 2)}
+    mesh = jax.make_mesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
+
+    def random_tree():
+        size = 10.0 ** random.integers(-15, 15)
+        flat = {key: np.float32(size * random.normal(size=x)) for key, x in shapes.items()}
+        return flat, jax.device_put(flat, jax.NamedSharding(mesh, P("d")))
+
+    def wanted(tree):
+        squares = {key: np.float64(x) ** 2 for key, x in tree.items()}
+        layers = sum(np.atleast_3d(squares[f"h/{name}"]).sum((0, 2)) for name in "abc")
+        sums = {"h": layers, "e": squares["e/a"].sum() + squares["e/b"].sum()}
+        sums |= {"f": squares["f"].sum(), "total": sum(x.sum() for x in squares.values())}
+        return jax.tree.map(np.sqrt, sums)
+
+    (grads, sharded_grads), (params, sharded_params) = random_tree(), random_tree()
+    optimizer = jm.watch(optax.sgd(0.5), stacked={"h": 1})
+    found = watched(optimizer, sharded_grads, sharded_params)["optimizer"]
+    ratios = jax.tree.map(lambda grad, param: grad / 2 / param, wanted(grads), wanted(params))
+    chex.assert_trees_all_close(
+        [found[name] for name in ("grad_norm", "param_norm", "update_ratio")],
+        [wanted(grads), wanted(params), ratios],
+        rtol=1e-6,
+    )
