@@ -6,9 +6,7 @@ parent's `Ledger` remembers the names that it has counted. Keys that cannot be c
 as EMAs, travel whole as *snapshots*, and replace what the parent had. `merging.py` does the merge.
 """
 
-import functools
 import os
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,13 +22,8 @@ _MOST_UNSENT = 16
 _SAVED, _REDUCED = "s", "r"  # a delta's name starts with what sealed it
 
 
-_random = random.Random()  # a program may seed the shared one, and os.urandom is slow
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
-
-
 def random_name() -> str:
-    return _random.randbytes(8).hex()
+    return os.urandom(8).hex()
 
 
 class Export(NamedTuple):
@@ -129,11 +122,9 @@ class Ledger:
 
 def _joined(deltas: list[Delta], accumulators: Mapping[str, Accumulator]) -> Delta:
     """One sender's deltas, oldest first, as one."""
-
-    def join(earlier: Delta, later: Delta) -> Delta:
-        return earlier | {
-            key: earlier.get(key, NOTHING).then(increment, accumulators[key].reducer)
-            for key, increment in later.items()
-        }
-
-    return functools.reduce(join, deltas) if deltas else {}
+    joined: Delta = {}
+    for delta in deltas:
+        for key, later in delta.items():
+            earlier, reducer = joined.get(key), accumulators[key].reducer
+            joined[key] = later if earlier is None else earlier.then(later, reducer)
+    return joined

@@ -201,12 +201,6 @@ class MetricsLogger:
         values, so it replaces what the logger had. `Derived` keys are computed from the merged
         results at each `reduce()` and `peek()`.
 
-        >>> logger, metrics = jm.MetricsLogger(), jm.Metrics({"loss": jm.Mean()})
-        >>> for loss in (1.0, 3.0):
-        ...     metrics = logger.log_metrics(metrics.update({"loss": loss}))
-        >>> logger.reduce()
-        {'loss': 2.0}
-
         Args:
             metrics: The state. Go on with the one that is returned, or values will count twice.
             key: Where to nest the keys.
@@ -240,13 +234,6 @@ class MetricsLogger:
 
         An EMA becomes the average of the workers that were merged since the last `reduce()`. A
         lifetime key from `log_metrics` becomes the merge of every worker's newest.
-
-        >>> root, workers = jm.MetricsLogger(), [jm.MetricsLogger(), jm.MetricsLogger()]
-        >>> for worker, values in zip(workers, ([1, 1, 1], [9])):
-        ...     worker.log_value("return", values, window=100)
-        >>> root.merge_and_log_n_dicts([worker.reduce() for worker in workers], key="workers")
-        >>> root.reduce()
-        {'workers': {'return': 3.0}}
         """
         shares = shares_of(results, _prefix(key))
         with self._lock:

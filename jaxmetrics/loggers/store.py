@@ -60,7 +60,7 @@ class Store:
         if key and not key.startswith("_") and not self._derived:
             if key in self._parents:
                 return [self.accumulators[each] for each in self.under(key)]
-            above = self._names & {key, *_parents_of([key])}
+            above = self._names & {key, *keys.parents(key)}
             if above <= self.accumulators.keys():  # or else it is a throughput
                 return [self.accumulators[each] for each in above]
         return self.accumulators.values()
@@ -88,4 +88,4 @@ class Store:
 
 
 def _parents_of(names: Iterable[str]) -> set[str]:
-    return {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+    return {parent for name in names for parent in keys.parents(name)}

@@ -27,13 +27,6 @@ from jaxmetrics.stats.wrappers import check_transform
 class Rate(HostMetric):
     """The sum of a named value per second since the last `reset`, such as frames per second.
 
-    >>> from jaxmetrics import logs
-    >>> log = logs.getLogger("rate")
-    >>> log.add_metrics({"fps": logs.Rate("frames")})
-    >>> log.put(frames=64)
-    >>> log.summarize()["fps"] > 0
-    True
-
     Attributes:
         source: The value's name, relative to the dict in which this is declared.
         lifetime: Measure from `add_metrics` on instead.
@@ -53,14 +46,6 @@ class Episodic(HostMetric):
     """A metric of the returns of finished episodes. An episode in progress survives `reset`.
 
     The two values are numbers, or arrays of one shape with an element for each environment.
-
-    >>> from jaxmetrics import logs
-    >>> log = logs.getLogger("episodic")
-    >>> log.add_metrics({"return": logs.Episodic("reward", "done")})
-    >>> for done in (False, True, False):
-    ...     log.put(reward=1.5, done=done)
-    >>> log.summarize()
-    {'return': 3.0}
 
     Attributes:
         reward: The name of the value to sum over each episode.

@@ -70,12 +70,6 @@ def init(
 ) -> Logger:
     """Sets up a logger and its children. A second call replaces the first one's handlers.
 
-    >>> from jaxmetrics import logs
-    >>> logs.init("dqn", "runs/dqn").trace(step=10, loss=0.5)
-    >>> logs.close()
-    >>> [column.tolist() for column in jm.read_run("runs/dqn")["loss"]]
-    [[10], [0.5]]
-
     Args:
         name: The logger's name.
         path: A folder for `log.log` and `metrics.jsonl`. A child's records go in a subfolder.

@@ -84,16 +84,7 @@ def FPSMetric(
 def AvgMetric(
     name: str, resetable: bool = True, emph: bool = False, metargs: Metargs = None
 ) -> NamedMetric:
-    """The sum of the first of `metargs` over that of the second. One may be a number.
-
-    >>> from jaxmetrics import logs as rlog
-    >>> log = rlog.getLogger("average")
-    >>> log.addMetrics(rlog.AvgMetric("R/ep", metargs=["reward", "done"]))
-    >>> for done in (False, True):
-    ...     log.put(reward=1.5, done=done)
-    >>> log.summarize()
-    {'R/ep': 3.0}
-    """
+    """The sum of the first of `metargs` over that of the second. One may be a number."""
     lifetime = not resetable
     return _average(name, metargs, lifetime, lambda x, y: Ratio(x, y, lifetime=lifetime))
 

@@ -1,5 +1,6 @@
 """Routes each put to the keys that read it."""
 
+import functools
 import operator
 import threading
 import time
@@ -45,7 +46,7 @@ class Router:
     def __init__(self) -> None:
         self._store = Store(threading.RLock())
         self._readers: dict[str, _Reader] = {}
-        self._plans: dict[tuple[str, ...], list[_Reader]] = {}
+        self._readers_of = functools.lru_cache(_MOST_PLANS)(self._plan)
 
     def declare(self, declaration: Any, transforms: Mapping[str, Any]) -> None:
         """`transforms` has a function or None for each source of some keys."""
@@ -74,7 +75,8 @@ class Router:
                     hint = keys.suggestion(name, known)
                     raise KeyError(f"Key {key!r} is derived from the unknown key {name!r}. {hint}")
             self._store.add({key: reader.accumulator for key, reader in new.items()})
-            self._readers, self._plans = known, {}
+            self._readers = known
+            self._readers_of.cache_clear()
 
     def put(self, values: dict[str, Any]) -> None:
         for value in values.values():
@@ -82,9 +84,7 @@ class Router:
                 values = keys.flatten(_unwrapped(values))
                 break
         with self._store.lock:
-            plan = self._plans.get(tuple(values))
-            if plan is None:
-                plan = self._plan(tuple(values))
+            plan = self._readers_of(tuple(values))
             captured = [reader.capture(values) for reader in plan]  # so a refusal changes nothing
             for reader, each in zip(plan, captured, strict=True):
                 reader.accumulator.append(each)
@@ -120,9 +120,6 @@ class Router:
             if name not in known:
                 hint = keys.suggestion(name, known)
                 warnings.warn(f"No metric reads {name!r}, so it is ignored. {hint}", stacklevel=4)
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        self._plans[names] = plan
         return plan
 
 

@@ -50,11 +50,6 @@ class Mlflow:
         tracking_uri: The server or store. By default the one that MLflow is set to. In any other,
             the active run and `mlflow.set_experiment` do not apply.
         fps: The frames per second of videos, at most 50.
-
-    Example:
-        >>> writer = jm.writers.Mlflow(tracking_uri="sqlite:///mlflow.db")  # doctest: +SKIP
-        >>> with jm.Reporter([writer], config={"lr": 3e-4}) as reporter:  # doctest: +SKIP
-        ...     reporter.write({"loss": 0.5}, 10)
     """
 
     def __init__(

@@ -37,11 +37,6 @@ class Wandb:
         fps: The frames per second of videos, at most 50.
         **options: Passed to `wandb.init` for each run that the writer starts, such as `project`,
             `name` and `config`. Those runs are finished by `close`.
-
-    Example:
-        >>> writer = jm.writers.Wandb(project="cartpole", mode="offline")  # doctest: +SKIP
-        >>> with jm.Reporter([writer], config={"lr": 3e-4}) as reporter:  # doctest: +SKIP
-        ...     reporter.write({"loss": 0.5}, 10)
     """
 
     def __init__(self, *, run: Any = None, fps: float = 20, **options: Any) -> None:

@@ -234,7 +234,12 @@ def test_a_metric_of_the_host_is_refused_elsewhere(log, metric):
 
 
 def test_a_ratio_leaves_a_masked_pair_out_of_both_sums(log):
-    log.add_metrics({"ratio": jm.Ratio("a", "b")})
-    log.put(a=jm.Masked(np.ones(4), [1, 1, 0, 0]), b=[1, 1, math.nan, 1])
-    log.put(a=7, b=jm.Masked(1, False))
-    assert log.summarize() == {"ratio": 1}
+    log.add_metrics(declaration := {"ratio": jm.Ratio("a", "b")})
+    metrics = jm.Metrics(declaration)
+    for values in (
+        {"a": jm.Masked(np.ones(4), np.array([1, 1, 0, 0])), "b": np.array([1, 1, math.nan, 1])},
+        {"a": 7, "b": jm.Masked(1, False)},
+    ):
+        log.put(**values)
+        metrics = metrics.update(values)
+    assert log.summarize() == jm.summarize(metrics) == {"ratio": 1}

@@ -96,17 +96,6 @@ def compare(
         KeyError: No run has the key, the config entry or the baseline.
         ValueError: The runs of a row are not seeds of one experiment: a seed occurs twice, or
             their own configs differ beyond `task` and `seed`.
-
-    Example:
-        >>> import pandas as pd
-        >>> runs = pd.DataFrame({"run": list("abcd"), "step": 100, "config/lr": [1, 1, 2, 2]})
-        >>> runs["config/seed"], runs["loss"] = [0, 1, 0, 1], [8.0, 8.2, 2.0, 2.2]
-        >>> table = jm.compare(runs, "loss", by="lr", baseline=1)
-        >>> table[["iqm", "low", "high", "p_better"]].round(1)  # doctest: +NORMALIZE_WHITESPACE
-        loss: lower is better  iqm  low  high  p_better
-        lr
-        1                      8.1  6.8   9.4       0.5
-        2                      2.1  0.8   3.4       1.0
     """
     pandas = require("pandas", install="pandas", purpose="Comparing runs")
     if threshold is not None and not math.isfinite(threshold):

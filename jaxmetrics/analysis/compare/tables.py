@@ -28,18 +28,10 @@ _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "*": "{*}",
 }
 _LATEX_HEADINGS = {
-    "runs": "Runs",
     "iqm": "IQM",
     "interval": r"95\% interval",
-    "mean": "Mean",
-    "median": "Median",
-    "optimality_gap": "Optimality gap",
-    "curve_mean": "Curve mean",
-    "incomplete": "Incomplete",
     "nonfinite": "Non-finite",
-    "best_step": "Best step",
     "p_better": "P(better)",
-    "steps_to_threshold": "Steps to threshold",
 }
 
 
@@ -70,7 +62,8 @@ def as_latex(table: "DataFrame") -> str:
     """A `tabular` with the rules of the booktabs package."""
     labels = table.index.nlevels
     header, *rows = _cells(table, _latex_text)
-    header[labels:] = [_LATEX_HEADINGS[name] for name in header[labels:]]
+    for at, name in enumerate(header[labels:], labels):
+        header[at] = _LATEX_HEADINGS.get(name, name.replace("_", " ").capitalize())
     for row in rows:
         row[labels:] = map(_latex_number, row[labels:])
     lines = [" & ".join(row) + r" \\" for row in [header, *rows]]
