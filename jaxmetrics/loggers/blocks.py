@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmetrics.core.exact import Array
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine import layout
 from jaxmetrics.engine.checks import checked_feed
@@ -93,7 +94,7 @@ def _block(ticks: list[Feed], kept: tuple[int, ...], dtype: np.dtype) -> Feed:
     widths = [math.prod(tick.shape) // math.prod(kept) for tick in ticks]
     shape = (_padded(len(ticks)), _padded(max(widths)), *kept)
 
-    def stacked(*arrays: np.ndarray) -> np.ndarray:
+    def stacked(*arrays: Array) -> np.ndarray:
         block = np.zeros(shape, arrays[0].dtype)
         for row, array, width in zip(block, arrays, widths, strict=False):
             row[:width] = array.reshape(width, *kept)

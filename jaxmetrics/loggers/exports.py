@@ -7,6 +7,7 @@ as EMAs, travel whole as *snapshots*, and replace what the parent had. `merging.
 """
 
 import os
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,9 +22,13 @@ _MOST_REMEMBERED = 1024
 _MOST_UNSENT = 16
 _SAVED, _REDUCED = "s", "r"  # a delta's name starts with what sealed it
 
+_random = random.Random()  # a program may seed the shared one, and os.urandom is slow
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
 
 def random_name() -> str:
-    return os.urandom(8).hex()
+    return _random.randbytes(8).hex()
 
 
 class Export(NamedTuple):

@@ -1,6 +1,7 @@
 """Takes hold of logged values at once, and reads them later as a batch of float64 observations."""
 
 import dataclasses
+import functools
 import math
 import struct
 import sys
@@ -17,6 +18,7 @@ from jaxmetrics.engine.values import Leading, Masked, Weighted, align, as_number
 Captured = float | int | Feed  # whose arrays are private copies
 
 MOST_ELEMENTS = 2**20  # in one key's buffer
+_doubles = functools.lru_cache(64)(lambda count: struct.Struct(f"{count}d"))
 
 SCALARS: dict[type, type] = {
     **dict.fromkeys([float, np.float64, np.float32, np.float16], float),
@@ -176,7 +178,7 @@ def batch_of(buffered: list[Captured]) -> HostBatch:
     ticks: np.ndarray | None = None
     weights, earlier = None, 0
     try:  # packing takes a third of the time of `np.array`
-        values = np.frombuffer(struct.pack(f"{len(buffered)}d", *buffered))
+        values = np.frombuffer(_doubles(len(buffered)).pack(*buffered))
         lowest, highest = extremes(values)
         if math.isfinite(highest - lowest):
             return HostBatch(values, 0, None, None, (lowest, highest))

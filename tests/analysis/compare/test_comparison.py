@@ -391,11 +391,12 @@ def test_runs_without_a_seed_are_pooled_only_if_numbered(tmp_path):
         "eval": {},
         "trial9": {},
         "trial10": {},
+        "trial9f86d081": {},
         "a": {"seed": 0},
     }.items():
         log(tmp_path, {1: 1}, run=run, config={"lr": 0.1}, run_config=seed)
     runs = jm.read_runs(tmp_path)
-    assert compare(runs[runs.run.str.startswith("trial")], by="lr").runs.tolist() == [2]
+    assert compare(runs[runs.run.str.startswith("trial")], by="lr").runs.tolist() == [3]
     for other in ("train", "a,seed=0"):
         with pytest.raises(ValueError, match=f"'{other}'.* has no seed.*Add 'run' to by"):
             compare(runs[runs.run.isin(["eval", other])], by="lr")
