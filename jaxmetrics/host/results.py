@@ -48,7 +48,7 @@ def read_now(metrics: Metrics) -> Flat:
 @np.errstate(all="ignore")
 def _read_on_host(group: Group) -> Readings:
     arrays = {name: np.asarray(array) for name, array in group.arrays.items()}
-    return Readings(group.recipe.read(arrays), group.layout)
+    return Readings(group.recipe.read(dict(arrays)), group.layout)
 
 
 def read_copy(metrics: Metrics, combined: tuple[int, ...] = ()) -> list[Readings]:

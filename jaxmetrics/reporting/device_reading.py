@@ -28,7 +28,7 @@ _reset = jax.jit(Metrics.reset)
 class _Joined:
     """A pytree's arrays, end to end along their last axis once all but `rank` are flattened."""
 
-    by_dtype: dict[str, Array]
+    by_dtype: dict[str, Any]  # on the device, and then on the host
     structure: Any = struct.field(pytree_node=False)
     leaves: tuple[tuple[str, tuple[int, ...]], ...] = struct.field(pytree_node=False)
 

@@ -7,7 +7,7 @@ and only if a report is due for some element. `Streams` decides what is sent, an
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -34,9 +34,9 @@ class Message(NamedTuple):
 
     readings: list[Readings]
     when: Array
-    steps: dict[str, Array]
+    steps: Mapping[str, Array]
     run: Array | None
-    config: dict[str, Array]
+    config: Mapping[str, Array]
     device: Array | None  # if each device holds runs of its own
 
 

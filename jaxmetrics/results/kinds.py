@@ -277,7 +277,7 @@ class _Column(ResultType):
 
     def _results(self, values: list[np.ndarray], axis: int) -> list[Result]:
         labels = (self.name,) if "/" in self.name else ()
-        filled = zip(values, np.moveaxis(self.rows, axis, 0), strict=True)
+        filled = zip(values, np.moveaxis(np.asarray(self.rows), axis, 0), strict=True)
         return [Result(each[..., : int(rows.max())], "table", (), labels) for each, rows in filled]
 
 
@@ -308,7 +308,7 @@ def on_host(part: Any, axis: int) -> Sequence[Result | Any]:
     if type(part) is np.ndarray and part.ndim == 1:  # the usual case: a plain number for each key
         return part.tolist()
     array = as_array(part, axis, exact=True)
-    values = array.tolist() if array.ndim == 1 else list(np.moveaxis(array, axis, 0))
+    values = array.tolist() if array.ndim == 1 else list(np.moveaxis(np.asarray(array), axis, 0))
     return part._results(values, axis) if isinstance(part, ResultType) else values
 
 
