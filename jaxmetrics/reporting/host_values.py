@@ -18,7 +18,7 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.engine.metrics import Metrics
 from jaxmetrics.results import kinds as result_kinds
-from jaxmetrics.results.kinds import Flat, Result, infer_kind, value_of, with_kind
+from jaxmetrics.results.kinds import Flat, Result, infer_kind, is_counted, value_of, with_kind
 from jaxmetrics.results.record import flat_of
 from jaxmetrics.results.writable import becomes_repr
 
@@ -52,11 +52,12 @@ def copied(results: Any, kinds: Any = None, edges: Any = None) -> Flat:
 def on_host(kept: Flat, count_nonfinite: bool = False) -> Flat:
     """Waits for JAX arrays, applies masks, and turns single numbers into Python's."""
     others = {k: x for k, x in kept.items() if type(x) is not float or not math.isfinite(x)}
-    counted = [key for key in kept if key[0] == "_"] if others else []
+    reserved = [key for key in kept if key[0] == "_"] if others else []
+    above_counts = {parent for key in reserved for parent in keys.parents(key)}
     for key, result in others.items():
         count = _nonfinite(value_of(result)) if count_nonfinite and key[0] != "_" else 0
-        if count and not any(keys.overlap(keys.join(keys.NONFINITE, key), x) for x in counted):
-            kept[keys.join(keys.NONFINITE, key)] = count
+        if count and not (is_counted(key, kept) or f"{keys.NONFINITE}/{key}" in above_counts):
+            kept[f"{keys.NONFINITE}/{key}"] = count
         if type(result) is not Result:
             kept[key] = _plain(result)
             continue

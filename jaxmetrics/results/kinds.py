@@ -82,16 +82,28 @@ def nest_sorted(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_no_data_marked(values: dict[str, Any]) -> dict[str, Any]:
-    """Flat values for a user, whose NaNs `count_nonfinite` will pass over if they come back."""
+    """Flat values for a user, whose NaNs `count_nonfinite` will pass over if they come back.
+
+    A key that skipped non-finite values gets no mark, since it may come back without its count.
+    """
     if set(map(type, values.values())) <= {float, int} and not math.isnan(sum(values.values())):
         return values
-    return {key: x if type(x) is float and x == x else _marked(x) for key, x in values.items()}
+    has_counts = keys.NONFINITE in "".join(values)
+    return values | {
+        key: _NO_DATA if type(x) is float else np.where(np.isnan(x), _NO_DATA, x)
+        for key, x in values.items()
+        if (x != x if type(x) is float else _is_array_with_nan(x))
+        and not (has_counts and is_counted(key, values))
+    }
 
 
-def _marked(value: Any) -> Any:
-    if type(value) is np.ndarray and value.dtype.kind == "f" and np.isnan(value).any():
-        return np.where(np.isnan(value), _NO_DATA, value)
-    return _NO_DATA if type(value) is float and math.isnan(value) else value
+def _is_array_with_nan(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "f" and bool(np.isnan(value).any())
+
+
+def is_counted(key: str, flat: Flat) -> bool:
+    """Whether the results have a count of non-finite values for a key, or for one above it."""
+    return any(f"{keys.NONFINITE}/{name}" in flat for name in (key, *keys.parents(key)))
 
 
 def count_nonfinite(numbers: np.ndarray) -> int:

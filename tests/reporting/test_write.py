@@ -77,6 +77,19 @@ def test_no_data_is_not_counted(reporter, written):
     assert [each.results["_nonfinite"] for each in written()] == [{"mixed": 1}, {"size": 2}]
 
 
+def test_a_nan_loss_that_is_picked_from_a_summary_is_counted(reporter, written):
+    metrics = jm.Metrics({"loss": jm.Mean(), "size": jm.Summary(), "unused": jm.Mean()})
+    summary = jm.summarize(metrics.update({"loss": np.nan, "size": np.inf}))
+    picked = {"loss": summary["loss"], "top": summary["size"]["max"], "unused": summary["unused"]}
+    reporter.write(picked, 0)
+    reporter.write(summary, 1)
+    logger = jm.MetricsLogger()
+    logger.log_value("loss", np.nan)
+    reporter.write({"peeked": logger.peek("loss"), "reduced": logger.reduce()["loss"]}, 2)
+    counted = [sorted(record.results["_nonfinite"]) for record in written()]
+    assert counted == [["loss", "top"], ["loss", "size"], ["peeked", "reduced"]]
+
+
 def test_frames_are_a_video(reporter, written):
     frames = np.zeros((20, 32, 32, 3), np.uint8)
     results = {"array": frames, "device": jnp.asarray(frames), "list": list(frames)}
