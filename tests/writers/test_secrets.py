@@ -38,6 +38,9 @@ def test_names_of_secrets_and_ordinary_ones():
         "ssh://git@host/repo Tokenizer(eos_token='</s>', max_tokens=3, token=None)",
         "runs/ppo,eos_token=end,url=http%3A%2F%2Fhost%3A80,seed=0",
         ["--max_tokens", "100", "--eos_token", "end"],
+        {"token": "cls", "pool": {"token": "mean"}, "stop": {"token": "<|endoftext|>"}},
+        "token=cls,seed=1 Pool(token='first') Predict the next token: {text}. Bad token: '<'",
+        "sk-resnet50-imagenet-baseline-seed-1 abfss://imagenet-validation-shards@corp.net/a",
     ],
 )
 def test_ordinary_values_stay(value):
@@ -58,6 +61,8 @@ def test_ordinary_values_stay(value):
         "train.py --hf_token {} --lr 1",
         "train.py --token={}",
         "Authorization: Bearer {}",
+        "Hub(token='{}')",
+        "token: {}",
         "runs/api_key={},seed=0",
         "db=mysql%3A%2F%2Fme%3A{}@host,seed=0",
     ],
@@ -74,6 +79,8 @@ def test_secrets_known_by_their_looks_or_their_flag():
     config = {"note": f"use {token}", "bot_token": "12345:AAbb" * 3, "argv": ["--api-key", SECRET]}
     expected = {"note": f"use {REDACTED}", "bot_token": REDACTED, "argv": ["--api-key", REDACTED]}
     assert without_secrets(config) == expected
+    assert without_secrets(f"sk-proj-{token} https://{'a1' * 20}@host").count(REDACTED) == 2
+    assert without_secrets({"token": "xoxb-12-abcdef"}) == {"token": REDACTED}
     assert without_secrets("amqp://me:a/b@c@host").count("a/b") == 0
 
 

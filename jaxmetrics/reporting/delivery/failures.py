@@ -6,6 +6,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 
+from jaxmetrics.results.secrets import without_secrets
+
 
 class Failures:
     """Keeps the first error until the caller's thread can raise it, or else warns of errors."""
@@ -68,6 +70,6 @@ class Failures:
 
     def warn(self, message: str) -> None:
         try:
-            warnings.warn(message, stacklevel=1)
+            warnings.warn(without_secrets(message), stacklevel=1)
         except Warning as error:  # the user's filter makes it an error, which the caller should get
             self.keep(error)
