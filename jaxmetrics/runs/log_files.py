@@ -1,8 +1,7 @@
 """A file that grows by a record at a time, on a disk. `buckets.uploads` has its like."""
 
-import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -44,12 +43,6 @@ class LogFile(Protocol):
         """Flushes, and frees whatever the log needed while it was written."""
 
 
-class Opener(Protocol):
-    """Opens a text log, which may exist already, or else a new event file."""
-
-    def __call__(self, file: Location, *, is_text: bool) -> LogFile: ...
-
-
 class LocalLogFile:
     """A `LogFile` on a disk. It is opened anew for each record, as there may be thousands."""
 
@@ -86,13 +79,3 @@ class LocalLogFile:
 
     def close(self) -> None:
         self.is_closed = True
-
-
-@contextlib.contextmanager
-def closed_on_error(log: LogFile) -> Iterator[None]:
-    """Leaves no local copy behind of a log that cannot be continued."""
-    try:
-        yield
-    except Exception:
-        log.close()
-        raise

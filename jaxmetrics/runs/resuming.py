@@ -17,7 +17,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, is_under
+from jaxmetrics.core.keys import DROPPED, FIRST_NONFINITE, NONFINITE, is_under, parents
+from jaxmetrics.results.kinds import is_counted
 from jaxmetrics.results.record import Record
 from jaxmetrics.results.text import encodable, printable
 from jaxmetrics.results.writable import results_of
@@ -104,7 +105,7 @@ class Reached:
         # CSV and event files have a key for each element of an array, such as `reward/0`.
         self._spellings = collections.defaultdict(list)
         for stored in self.steps:
-            for name in _with_parents(printable(stored)):
+            for name in (printable(stored), *parents(printable(stored))):
                 self._spellings[name].append(stored)
                 if not name.rpartition("/")[2].isdecimal():
                     break
@@ -120,7 +121,7 @@ class Reached:
             related = (stored for key in keys for stored in self._related_to(key))
             return {stored: self.steps[stored] for stored in related if self.steps[stored] >= step}
 
-        return repeated(record.kinds) and repeated(_written_keys(record))
+        return repeated(record.kinds) and repeated(written_keys(record))
 
     def _of(self, key: str) -> float:
         return self.steps.get(key, KEEP)
@@ -128,7 +129,7 @@ class Reached:
     def _related_to(self, key: str) -> list[str]:
         """The stored keys with this key's values, or with the counts of those that it skipped."""
         if key not in self._related:
-            counts = itertools.product((NONFINITE, DROPPED), _with_parents(key))
+            counts = itertools.product((NONFINITE, DROPPED), (key, *parents(key)))
             names = [] if is_under(key, FIRST_NONFINITE) else [key, *map("/".join, counts)]
             found = (self._spellings.get(printable(name), ()) for name in names)
             self._related[key] = list(itertools.chain(*found))
@@ -166,6 +167,14 @@ def supersede_repeated(files: Sequence[StoredFile], reached: Reached, record: Re
     reached.furthest = max(reached.steps.values())
 
 
+def withdraw(files: Sequence[StoredFile], earlier: Reached, keys: set[str]) -> None:
+    """Supersedes the values that a job has added under some keys, none of which it repeated."""
+    added = keys.union(*map(Reached(_pieces(files))._related_to, keys))
+    _move(
+        files, lambda piece: {k for k in piece.keys if k in added and piece.step > earlier._of(k)}
+    )
+
+
 def _move(files: Sequence[StoredFile], chosen: Callable[[Piece], Collection[str] | bool]) -> None:
     """Moves the chosen keys of each piece aside, or for True the whole piece."""
 
@@ -190,18 +199,9 @@ def _pieces(files: Sequence[StoredFile]) -> Iterator[Piece]:
     return (piece for file in files for piece in file.pieces())
 
 
-def _written_keys(record: Record) -> list[str]:
+def written_keys(record: Record) -> list[str]:
     """The keys with a value, or a non-finite one. An evaluation may have empty keys of training."""
-    with_data = {key for key, _ in results_of(record)}
+    with_data = dict(results_of(record))
     return [
-        key
-        for key in record.kinds
-        if encodable(key) in with_data
-        or any(f"{NONFINITE}/{name}" in with_data for name in _with_parents(key))
+        key for key in record.kinds if encodable(key) in with_data or is_counted(key, with_data)
     ]
-
-
-def _with_parents(key: str) -> Iterator[str]:
-    while key:
-        yield key
-        key = key.rpartition("/")[0]

@@ -9,14 +9,8 @@ from jaxmetrics.writers.folder_writer import FolderWriter
 class Csv(FolderWriter):
     """Appends one row for each record to `metrics.csv`, which gains columns as new keys appear.
 
-    It is for spreadsheets, and leaves out what no cell can hold. `Jsonl` keeps everything.
-
-    Args:
-        folder: Where the file goes, as a path or an fsspec URL. Each run gets a subfolder.
-        resume_step: The step of the checkpoint that training restarts from. Before a run's first
-            new record, its rows past this step move to `metrics.superseded.csv`. With or
-            without it, so do a key's earlier values from the step at which this job writes it.
-        upload_seconds: For a URL, the longest that a record waits before its upload starts.
+    A value that no spreadsheet's cell can hold goes to a file in `metrics.arrays`, which its cell
+    names. The arguments are those of `Jsonl`.
 
     Example:
         >>> with jm.Reporter([jm.writers.Csv("runs/csv")]) as reporter:

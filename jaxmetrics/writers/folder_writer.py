@@ -14,7 +14,7 @@ import numbers
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from jaxmetrics.results.record import Outcome, Record, RunId, run_id
@@ -23,7 +23,8 @@ from jaxmetrics.runs import configs, resuming
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
 from jaxmetrics.runs.folders import RunFolders, digest
-from jaxmetrics.runs.log_files import LocalLogFile, LogFile, Opener
+from jaxmetrics.runs.formats.events import is_event_file
+from jaxmetrics.runs.log_files import LocalLogFile, LogFile
 from jaxmetrics.runs.outcomes import Failure
 from jaxmetrics.runs.ownership import Ownership, end_before_first_record, ownership_of
 from jaxmetrics.runs.reruns import OtherConfig
@@ -34,8 +35,11 @@ from jaxmetrics.runs.storage import Location, Url
 class Format(Protocol):
     """What a writer needs of a module in `runs.formats`."""
 
-    def open_log(self, folder: Location, opener: Opener) -> tuple[LogFile, Reached]:
-        """A run's log, ready for more records, and how far it reaches."""
+    def file_name(self) -> str:
+        """The name of the file that a job appends to."""
+
+    def prepare(self, log: LogFile) -> Reached:
+        """Makes a run's log ready for more records, and tells how far it reaches."""
 
     def files_of(self, log: LogFile) -> list[StoredFile]:
         """The files that hold the records from before a log was opened."""
@@ -52,15 +56,14 @@ class _SharedLog:
 
 @dataclasses.dataclass
 class _Run:
-    """One writer's part in a run."""
+    """One writer's part in a run, from its first record until `close`."""
 
     folder: Location
     ownership: Ownership
     shared: _SharedLog
-    other_config: OtherConfig | None
-    earlier: Reached = dataclasses.field(default_factory=lambda: Reached([]))
-    is_owned: bool = False  # from a record until `close`
-    leads: bool = False  # whether it has resumed, repeated or extended the run since then
+    earlier: Reached
+    leads: bool = False  # whether it has resumed, repeated or extended the run
+    added_keys: set[str] = dataclasses.field(default_factory=set)  # until then, if it has a judge
 
 
 _shared_logs: dict[tuple[Ownership, type], _SharedLog] = {}
@@ -97,15 +100,15 @@ class FolderWriter(abc.ABC):
         """Appends the record to its run's file."""
         known_as = run_id(record.run, record.run_config)
         if known_as in self._judges:
-            self._judges[known_as].check(record)
+            self._check(known_as, record)
         is_first = known_as not in self._runs
         run = self._start(known_as, record) if is_first else self._runs[known_as]
         with run.shared.lock:
             log = run.shared.log
-            if log is None or log.is_closed or not run.is_owned:
-                log = self._reopen(run)
+            if log is None or log.is_closed:  # by another writer
+                log, _ = self._open(run.folder, run.shared)
             try:
-                self._make_way(run, log, record)
+                self._make_way(run, log, record, self._judges.get(known_as))
             finally:  # the record is kept even if that fails
                 self._append(log, record)
             if is_first:  # so that a wrong bucket or a lack of rights shows at once
@@ -113,7 +116,7 @@ class FolderWriter(abc.ABC):
 
     def flush(self) -> None:
         """Returns once every record is in its folder, which for a URL means uploading it."""
-        self._for_each_run(lambda run, log: log.flush())
+        self._for_each_run(lambda known_as, log: log.flush())
 
     def set_outcome(self, outcome: Outcome) -> None:
         """Notes how the job ended, which `close` then records beside each run's log."""
@@ -124,10 +127,11 @@ class FolderWriter(abc.ABC):
         self._error = Failure(kind, message)
 
     def close(self) -> None:
-        """Uploads what is left, and lets other processes write these runs."""
+        """Uploads what is left and frees the runs. Any later record counts as another job's."""
+        ended_early = self._outcome in ("failed", "interrupted") and not self._runs
         self._for_each_run(self._close)
-        ended_badly = self._outcome in ("failed", "interrupted")
-        if self._outcome and ended_badly and self._resume_step is not None and not self._runs:
+        self._judges, self._job = {}, ""
+        if self._outcome and ended_early and self._resume_step is not None:
             root = self._folders.root
             end_before_first_record(root, self._resume_step, self._outcome, self._error)
         self._outcome = self._error = None
@@ -136,12 +140,35 @@ class FolderWriter(abc.ABC):
     def _append(self, log: LogFile, record: Record) -> None:
         """Adds a record to its run's log."""
 
-    def _log_file(self, file: Location, *, is_text: bool) -> LogFile:
-        if not isinstance(file, Url):
-            return LocalLogFile(file, may_exist=is_text)
-        claim = ownership_of(file.parent).claim
-        assert claim is not None
-        return RemoteLogFile(file, claim, self._upload_seconds, is_text=is_text)
+    def _open(self, folder: Location, shared: _SharedLog) -> tuple[LogFile, Reached]:
+        """Opens a run's log anew for all its writers."""
+        if shared.log is not None:
+            shared.log.close()
+        file = folder / self._format.file_name()
+        is_text, claim = not is_event_file(file.name), ownership_of(folder).claim
+        if isinstance(file, Url):
+            assert claim is not None
+            shared.log = RemoteLogFile(file, claim, self._upload_seconds, is_text=is_text)
+        else:
+            shared.log = LocalLogFile(file, may_exist=is_text)
+        try:
+            return shared.log, self._format.prepare(shared.log)
+        except Exception:
+            shared.log.close()  # which leaves no local copy behind
+            raise
+
+    def _check(self, known_as: RunId, record: Record) -> None:
+        """Raises if the job is another experiment, after taking back what it has added."""
+        try:
+            self._judges[known_as].check(record)
+        except ValueError:
+            run = self._runs.get(known_as)
+            if run and run.added_keys and not run.leads:
+                with run.shared.lock:
+                    log, _ = self._open(run.folder, run.shared)
+                    resuming.withdraw(self._format.files_of(log), run.earlier, run.added_keys)
+                    run.added_keys.clear()
+            raise
 
     def _start(self, known_as: RunId, first: Record) -> _Run:
         # The writers of one Reporter get the same first record, and so the same name for the job.
@@ -154,33 +181,24 @@ class FolderWriter(abc.ABC):
             self._judges[known_as] = other_config
             other_config.check(first)
         shared = _shared_logs.setdefault((ownership, type(self)), _SharedLog())
-        run = _Run(folder, ownership, shared, other_config)
-        with shared.lock:
-            if shared.log is not None:
-                shared.log.close()
-            with self._owning(run):
-                shared.log, run.earlier = self._format.open_log(folder, self._log_file)
-                # A writer that joins a resumed run keeps what the run has written since, unless it
-                # starts over, as a notebook's cell does that is run again.
-                joins = resume_step == shared.resume_step and not run.earlier.repeated_by(first)
-                if resume_step is not None and not joins:
-                    if run.earlier.furthest > resume_step:
-                        files = self._format.files_of(shared.log)
-                        run.earlier = resuming.supersede_past(files, resume_step)
-                    shared.resume_step = resume_step
-                if first.config and not other_config:
-                    ownership.store_config(first)
-        self._runs[known_as] = run
-        return run
+        with shared.lock, contextlib.ExitStack() as on_error:
+            ownership.join(self, self._job, is_subfolder=folder != self._folders.root)
+            on_error.callback(ownership.leave, self, None)
+            log, earlier = self._open(folder, shared)
+            # A writer that joins a resumed run keeps what the run has written since, unless it
+            # starts over, as a notebook's cell does that is run again.
+            joins = resume_step == shared.resume_step and not earlier.repeated_by(first)
+            if resume_step is not None and not joins:
+                if earlier.furthest > resume_step:
+                    earlier = resuming.supersede_past(self._format.files_of(log), resume_step)
+                shared.resume_step = resume_step
+            if first.config and not other_config:
+                ownership.store_config(first)
+            on_error.pop_all()
+        self._runs[known_as] = _Run(folder, ownership, shared, earlier)
+        return self._runs[known_as]
 
-    def _reopen(self, run: _Run) -> LogFile:
-        """The log, after this writer or another one has closed it."""
-        with self._owning(run):
-            if run.shared.log is None or run.shared.log.is_closed:
-                run.shared.log, _ = self._format.open_log(run.folder, self._log_file)
-            return run.shared.log
-
-    def _make_way(self, run: _Run, log: LogFile, record: Record) -> None:
+    def _make_way(self, run: _Run, log: LogFile, record: Record, judge: OtherConfig | None) -> None:
         """Updates the rest of the run's folder for a record."""
         step, repeated = training_step(record), run.earlier.repeated_by(record)
         if not run.leads:
@@ -188,8 +206,10 @@ class FolderWriter(abc.ABC):
             run.leads = bool(repeated) or is_past_the_end or self._resume_step is not None
             if run.leads:
                 run.ownership.mark_open()
-        if run.other_config:
-            run.other_config.admit(record, run.ownership.store_config)
+        if judge:
+            judge.admit(record, run.ownership.store_config)
+            if not run.leads:
+                run.added_keys.update(resuming.written_keys(record))
         if repeated:
             run.ownership.check()
             resuming.supersede_repeated(self._format.files_of(log), run.earlier, record)
@@ -203,38 +223,24 @@ class FolderWriter(abc.ABC):
                     stacklevel=1,
                 )
 
-    @contextlib.contextmanager
-    def _owning(self, run: _Run) -> Iterator[None]:
-        """Holds a run from here until `close`, unless it turns out that it cannot be written."""
-        if not run.is_owned:
-            run.ownership.join(self, self._job, is_subfolder=run.folder != self._folders.root)
-        try:
-            yield
-        except Exception:
-            if not run.is_owned:
-                run.ownership.leave(self, None)
-            raise
-        run.is_owned = True
-
-    def _close(self, run: _Run, log: LogFile) -> None:
-        judge = run.other_config
+    def _close(self, known_as: RunId, log: LogFile) -> None:
+        run, judge = self._runs[known_as], self._judges.get(known_as)
         try:
             log.close()
             if judge and judge.late_record:
                 run.ownership.store_config(judge.late_record, replaces=False)
         finally:
             if log.is_closed:  # or else its upload failed, and closing can be tried again
+                del self._runs[known_as]
                 outcome = None if judge and judge.refusal and not run.leads else self._outcome
-                run.is_owned = run.leads = False
                 run.ownership.leave(self, outcome, self._error)
 
-    def _for_each_run(self, action: Callable[[_Run, LogFile], None]) -> None:
-        def act(run: _Run) -> None:
-            with run.shared.lock:
-                assert run.shared.log is not None
-                action(run, run.shared.log)
+    def _for_each_run(self, action: Callable[[RunId, LogFile], None]) -> None:
+        def act(known_as: RunId, shared: _SharedLog) -> None:
+            with shared.lock:
+                assert shared.log is not None
+                action(known_as, shared.log)
 
         with contextlib.ExitStack() as stack:  # one run's failure must not cost the others
-            for run in self._runs.values():
-                if run.is_owned:
-                    stack.callback(act, run)
+            for known_as, run in self._runs.items():
+                stack.callback(act, known_as, run.shared)

@@ -30,4 +30,4 @@ class Jsonl(FolderWriter):
     _format = jsonl
 
     def _append(self, log: LogFile, record: Record) -> None:
-        log.append(jsonl.encode(record, log.attach))
+        jsonl.append(log, record)

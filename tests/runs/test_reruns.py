@@ -152,12 +152,32 @@ def test_other_experiment_that_starts_with_a_new_key_does_not_get_the_run(tmp_pa
         pytest.raises(ValueError, match="another"),
         jm.Reporter(made, config={"lr": 9}) as reporter,
     ):
-        reporter.write({"parameters": 3}, 0)
+        reporter.write({"parameters": 3, "each": np.ones(2), "bad": np.nan}, 0)
         reporter.flush()
         reporter.write({"score": 10}, 1)
         reporter.flush()
     assert (read_config(tmp_path).config, read_outcome(tmp_path).state) == ({"lr": 0.1}, "finished")
-    assert set(jm.read_run(tmp_path)["score"][1]) == {500}
+    for writer, read in READERS.items():
+        assert {key: x for key, x in read(tmp_path).items() if x} == {
+            "score": [(step, 500) for step in range(5)]
+        }
+        assert superseded(writer, tmp_path)["parameters"] == [(0, 3)]
+
+
+def test_writer_that_is_used_again_after_close_writes_another_job(name, tmp_path):  # noqa: F811
+    writer = getattr(jm.writers, name)(tmp_path)
+
+    def train(lr, steps, score):
+        with jm.Reporter([writer], config={"lr": lr}) as reporter:
+            for step in steps:
+                reporter.write({"score": score}, step)
+
+    train(0.1, range(4), 500)
+    with pytest.raises(ValueError, match="another config"):
+        train(0.5, range(2), 10)
+    train(0.1, range(2), 7)
+    train(0.1, [2], 8)
+    assert READERS[name](tmp_path) == {"score": [(0, 7), (1, 7), (2, 8)]}
 
 
 @pytest.mark.parametrize("config", [None, {"episodes": 10}])

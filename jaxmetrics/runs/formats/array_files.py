@@ -1,4 +1,4 @@
-"""Keeps large arrays out of the JSON Lines log, in files that its lines name."""
+"""Keeps large values out of a JSON Lines or CSV log, in files that its records name."""
 
 import hashlib
 import io
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.storage import Location
 
 FOLDER_NAME = "metrics.arrays"
@@ -27,20 +28,29 @@ def is_large(kind: str, value: np.ndarray | list[np.ndarray]) -> bool:
     return value.size > (_MOST_PIXELS if is_picture else _MOST_NUMBERS)
 
 
-def pack(value: np.ndarray | list[np.ndarray]) -> tuple[str, bytes]:
-    """A file's name within the run's folder, which follows from its bytes, and those bytes."""
+def attach_array(log: LogFile, value: np.ndarray | list[np.ndarray]) -> str:
+    """Stores a value beside a log, and returns the file's name within the run's folder."""
     if isinstance(value, list) and len({item.shape for item in value}) > 1:
         members: dict[str, Any] = {str(number): item for number, item in enumerate(value)}
     else:
         members = {_WHOLE: value}
     file = io.BytesIO()
     np.savez_compressed(file, allow_pickle=False, **members)
-    data = file.getvalue()
-    return f"{FOLDER_NAME}/{hashlib.sha256(data).hexdigest()[:20]}.npz", data
+    return _attach(log, file.getvalue(), "npz")
+
+
+def attach_text(log: LogFile, text: str) -> str:
+    return _attach(log, text.encode(errors="backslashreplace"), "txt")
+
+
+def _attach(log: LogFile, data: bytes, suffix: str) -> str:
+    name = f"{FOLDER_NAME}/{hashlib.sha256(data).hexdigest()[:20]}.{suffix}"
+    log.attach(name, data)
+    return name
 
 
 def read(folder: Location, name: Any) -> np.ndarray | list[np.ndarray]:
-    """The inverse of `pack`."""
+    """The inverse of `attach_array`."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"expected a file in {FOLDER_NAME}, but found {name!r}")
     file = folder / name

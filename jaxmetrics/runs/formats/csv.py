@@ -6,7 +6,6 @@ import io
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO
 
@@ -17,8 +16,9 @@ from jaxmetrics.results.record import Record
 from jaxmetrics.results.text import printable
 from jaxmetrics.results.writable import elements, results_of
 from jaxmetrics.runs import resuming
+from jaxmetrics.runs.formats import array_files
 from jaxmetrics.runs.formats.jsonl import dumps, to_json
-from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.logs import as_number
 from jaxmetrics.runs.storage import Location, NewerFormatError
 
@@ -42,27 +42,27 @@ def append(log: LogFile, record: Record) -> None:
     own = (record.step, record.time, record.origin_step, VERSION)
     cells: dict[str, object] = dict(zip(OWN_COLUMNS, own, strict=True))
     for key, result in results_of(record):
-        cells.update((_heading(name), cell) for name, cell in _cells(key, result))
+        cells.update((_heading(name), cell) for name, cell in _cells(log, key, result))
     known = set(columns)
     if late := [name for name in cells if name not in known]:
         log.replace(_widened(log, columns, late))
     log.append(_encode(cells.get(name) for name in columns + late))
 
 
-def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
-    """A run's log, ready for more rows, and how far it reaches."""
-    log = opener(folder / FILE_NAME, is_text=True)
-    with closed_on_error(log):
-        if log.size and tuple(_columns(log)[: len(OWN_COLUMNS)]) != OWN_COLUMNS:
-            raise ValueError(
-                f"{log.location} does not start with the columns {','.join(OWN_COLUMNS)}, so "
-                "another program wrote or changed it. Move it away, or use another folder."
-            )
-        return log, resuming.repaired(files_of(log))
+def file_name() -> str:
+    return FILE_NAME
+
+
+def prepare(log: LogFile) -> resuming.Reached:
+    if log.size and tuple(_columns(log)[: len(OWN_COLUMNS)]) != OWN_COLUMNS:
+        raise ValueError(
+            f"{log.location} does not start with the columns {','.join(OWN_COLUMNS)}, so "
+            "another program wrote or changed it. Move it away, or use another folder."
+        )
+    return resuming.repaired(files_of(log))
 
 
 def files_of(log: LogFile) -> list[resuming.StoredFile]:
-    """The log, as a file whose records can be superseded."""
     return [resuming.text_file(log, pieces)]
 
 
@@ -115,28 +115,23 @@ def _columns(log: LogFile) -> list[str]:
         return next(csv.reader(file), [])
 
 
-def _cells(key: str, result: Result) -> Iterator[tuple[str, object]]:
+def _cells(log: LogFile, key: str, result: Result) -> Iterator[tuple[str, object]]:
     value, kind, edges, labels = result
     if kind in ("scalar", "array"):
         for name, number in elements(key, value) if kind == "array" else [(key, value)]:
             yield name, int(number) if isinstance(number, bool) else number
         return
-    if isinstance(value, np.ndarray) and value.size > _LONGEST_CELL:
-        text = None  # spelling out a video would take seconds
-    elif kind == "histogram":
+    if kind == "histogram":
         text = dumps({"counts": to_json(value), "edges": to_json(edges)})
     elif labels and kind != "table":  # whose label is in its key already
         text = dumps({"counts": to_json(value), "labels": labels})
+    elif isinstance(value, np.ndarray) and value.size > _LONGEST_CELL:
+        # Spelling out a video would take seconds.
+        text = array_files.attach_array(log, value)
     else:
-        text = _text_cell(value if isinstance(value, str) else dumps(to_json(value)))
-    if text is not None and len(text) <= _LONGEST_CELL:
-        yield key, text
-    else:
-        warnings.warn(
-            f"{key!r} is left out of the CSV file, since it exceeds the {_LONGEST_CELL:,} "
-            "characters of a spreadsheet's cell. The Jsonl writer keeps it.",
-            stacklevel=1,
-        )
+        text = value if isinstance(value, str) else dumps(to_json(value))
+    cell = _text_cell(text)
+    yield key, cell if len(cell) <= _LONGEST_CELL else array_files.attach_text(log, text)
 
 
 def as_text(text: str) -> str:

@@ -21,7 +21,7 @@ from jaxmetrics._extras import require
 from jaxmetrics.runs import resuming, storage
 from jaxmetrics.runs.buckets import parts
 from jaxmetrics.runs.buckets.outages import patiently
-from jaxmetrics.runs.log_files import LogFile, Opener
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.storage import Location
 
 # The event files that we make. In a bucket, each part of one is an event file too.
@@ -38,15 +38,10 @@ def is_event_file(name: str) -> bool:
     return "tfevents" in name
 
 
-def new_name() -> str:
+def file_name() -> str:
     """The name of a new event file, which sorts after those of earlier writers."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
     return f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}.jaxmetrics"
-
-
-def header() -> bytes:
-    """The first bytes of an event file."""
-    return encode(_event_class()(wall_time=int(time.time()), file_version="brain.Event:2"))
 
 
 def encode(event: Any, origin_step: int | None = None) -> bytes:
@@ -145,8 +140,9 @@ class Frames:
         )
 
 
-def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
-    """A new event file, and how far the earlier ones reach."""
+def prepare(log: LogFile) -> resuming.Reached:
+    """Begins a new event file, and tells how far the earlier ones reach."""
+    folder = log.location.parent
 
     def join_parts() -> None:  # so that restarts do not pile up files
         for its_parts in logs_in(storage.list_entries(folder)).values():
@@ -155,9 +151,8 @@ def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reache
     with contextlib.suppress(PermissionError):  # a job that may not delete can still write
         patiently(folder, join_parts)
     reached = resuming.repaired(files_in(folder))
-    log = opener(folder / new_name(), is_text=False)
-    log.append(header())
-    return log, reached
+    log.append(encode(_event_class()(wall_time=int(time.time()), file_version="brain.Event:2")))
+    return reached
 
 
 def files_of(log: LogFile) -> list[resuming.StoredFile]:

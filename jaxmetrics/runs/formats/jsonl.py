@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxmetrics.results.record import Record
 from jaxmetrics.results.writable import is_text, results_of
 from jaxmetrics.runs import resuming
 from jaxmetrics.runs.formats import array_files
-from jaxmetrics.runs.log_files import LogFile, Opener, closed_on_error
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.storage import Location, NewerFormatError
 
 FILE_NAME = "metrics.jsonl"
@@ -49,8 +49,8 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def encode(record: Record, attach: Callable[[str, bytes], None]) -> bytes:
-    """One line, with its newline. Large arrays go to `attach`, each as a file's name and bytes."""
+def append(log: LogFile, record: Record) -> None:
+    """Adds a record's line. Large arrays go to files of their own."""
     line: dict[str, Any] = {"version": 1, "step": int(record.step)}
     if record.origin_step is not None:
         line["origin_step"] = int(record.origin_step)
@@ -62,9 +62,7 @@ def encode(record: Record, attach: Callable[[str, bytes], None]) -> bytes:
         field = "texts" if is_text(value) else "results"
         is_array = field == "results" and isinstance(value, np.ndarray | list)
         if is_array and array_files.is_large(kind, value):
-            name, data = array_files.pack(value)
-            attach(name, data)
-            line.setdefault("files", {})[key] = name
+            line.setdefault("files", {})[key] = array_files.attach_array(log, value)
             line["version"] = VERSION
         else:
             # Texts have their own field, so that none is ever mistaken for an infinity.
@@ -75,11 +73,11 @@ def encode(record: Record, attach: Callable[[str, bytes], None]) -> bytes:
             line.setdefault("edges", {})[key] = to_json(edges)
         if labels:
             line.setdefault("labels", {})[key] = labels
-    return f"{dumps(line)}\n".encode(errors="backslashreplace")
+    log.append(f"{dumps(line)}\n".encode(errors="backslashreplace"))
 
 
 def decode(data: bytes, place: str, *, folder: Location | None = None) -> Line:
-    """The inverse of `encode`. Anything else is a ValueError that names `place`.
+    """The inverse of `append`. Anything else is a ValueError that names `place`.
 
     Large arrays are read from the run's `folder`, and without one are left out.
     """
@@ -127,20 +125,20 @@ def is_ours(first_line: bytes) -> bool:
     return names == ["version"] or ("version" in names and "results" in names)
 
 
-def open_log(folder: Location, opener: Opener) -> tuple[LogFile, resuming.Reached]:
-    """A run's log, ready for more lines, and how far it reaches."""
-    log = opener(folder / FILE_NAME, is_text=True)
-    with closed_on_error(log):
-        reached = resuming.repaired(files_of(log))
-        with log.open() as file:
-            file.seek(max(0, log.size - 1))
-            if file.read() not in (b"", b"\n"):
-                log.append(b"\n")
-    return log, reached
+def file_name() -> str:
+    return FILE_NAME
+
+
+def prepare(log: LogFile) -> resuming.Reached:
+    reached = resuming.repaired(files_of(log))
+    with log.open() as file:
+        file.seek(max(0, log.size - 1))
+        if file.read() not in (b"", b"\n"):
+            log.append(b"\n")
+    return reached
 
 
 def files_of(log: LogFile) -> list[resuming.StoredFile]:
-    """The log, as a file whose records can be superseded."""
     return [resuming.text_file(log, pieces)]
 
 
