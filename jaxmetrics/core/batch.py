@@ -7,7 +7,7 @@ from, and `reduce` applies the masks inside each pass. XLA discards the masked a
 reads them. A batch that a metric changes or rebuilds has no raw form, and is taken as it is.
 
 `terms` turns the functions that `reduce` is given into `Operands`, and `reductions` sums those.
-With codes, it first reduces the axes along which they are constant, and then the rest by code. So a
+Given codes, it first sums the axes along which they are constant, and then the rest by code. So a
 `[batch, time, features]` value with a code for each token takes one plain pass, and only
 `batch * time` partial results are grouped.
 """
@@ -27,7 +27,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, select
 from jaxmetrics.core.reductions import Operands, exact_sum, in_range, reduce_all, reduce_groups
 from jaxmetrics.core.reductions.passes import FEW_GROUPS
-from jaxmetrics.core.terms import Term, all_of, masked, operands_of, shape_of
+from jaxmetrics.core.terms import Term, all_of, is_finite, masked, operands_of, shape_of
 
 if TYPE_CHECKING:
     from jaxmetrics.core.membership import Membership
@@ -205,7 +205,7 @@ def _made_from(
     skipped: Skipped,
     integers: Any = None,
 ) -> Batch:
-    valid = all_of([*map(jnp.isfinite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
+    valid = all_of([*map(is_finite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
     shown = valid.astype(float_dtype()) if weights is None else masked(valid, weights, 0)
     batch = Batch(masked(valid, values, 0), valid, shown, _integers=masked(valid, integers, 0))
     return with_private(
@@ -258,13 +258,12 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     shape = shape_of(batch._raw_values)
     weights = batch._raw_weights if terms.sums or terms.squares else None
     arrays = batch._raw_values, weights, batch._wanted, batch._checked
-
-    def operands(arrays: Any) -> Operands:
-        return operands_of(terms, *arrays)
+    operands = functools.partial(operands_of, terms)
+    for_gpu = functools.partial(operands, in_words=True)
 
     def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
         is_needed = any(terms) or batch._checked or batch._wanted
-        found = reduce_all(operands, arrays, axes) if is_needed else operands(arrays)
+        found = reduce_all(operands, arrays, axes, for_gpu) if is_needed else operands(arrays)
         skipped = found.counts.pop("skipped", Count.of(0))
         found.counts.setdefault("valid", Count.of(size) - skipped)
         return found, exact_sum(skipped) if skipped.shape else skipped
@@ -301,9 +300,7 @@ def _by_element(
         return reduce_groups(operands._replace(counts=counts), codes, groups), None
     # The non-finite ones make one more group of the scatter, and so need no pass of their own.
     counts["valid"] = all_of(batch._wanted or [jnp.ones(codes.shape, bool)])
-    # These are not the flags above, which XLA would store if a pass used them too.
-    usable = all_of([jnp.isfinite(floats) for floats in batch._checked])
-    codes = jnp.where(usable, in_range(codes, groups) + 1, 0)
+    codes = jnp.where(skipped, 0, in_range(codes, groups) + 1)
     found = reduce_groups(operands._replace(counts=counts), codes, groups + 1)
     in_first = jax.tree.map(lambda words: words[0], found.counts["valid"])
     return jax.tree.map(lambda x: x[1:], found), in_first

@@ -15,21 +15,20 @@ from jaxmetrics.core.reductions.operands import bits_of
 Term = Callable[..., Array]  # an elementwise function of a batch's values
 
 
-def operands_of(
-    terms: Operands,
-    values: Any,
-    weights: Array | None,
-    wanted: Sequence[Array],
-    checked: Sequence[Array],
-) -> Operands:
-    """Each term's masked results, beside any weights and any flags for skipped and for valid."""
-    usable = all_of([_ones_if_finite(floats) for floats in checked]) if checked else None
+def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False) -> Operands:
+    """Each term's masked results, beside any weights and any flags for skipped and for valid.
+
+    Args:
+        arrays: A batch's raw values and weights, its masks, and the floats that must be finite.
+        in_words: Whether to mask by words of 32 bits. For a GPU, XLA would store bools that several
+            operands share, since they are small.
+    """
+    values, weights, wanted, checked = arrays
+    usable = [(_ones_if_finite if in_words else is_finite)(floats) for floats in checked]
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
-        if usable is not None:
-            tree = jax.tree.map(lambda x: _masked_by_bits(usable, x, otherwise), tree)
-        for flags in wanted:
-            tree = masked(flags, tree, otherwise)
+        for mask in (*usable, *wanted):
+            tree = masked(mask, tree, otherwise)
         return tree
 
     found = jax.tree.map(lambda term: _applied(term, values), terms, is_leaf=callable)
@@ -43,8 +42,8 @@ def operands_of(
         sums = {"terms": [weights * x for x in found.sums], "weight": weights}
         squares = [weights**0.5 * x for x in found.squares]
     counts = {"terms": if_valid(found.counts)}
-    if usable is not None:
-        counts["skipped"] = all_of([usable == 0, *wanted])
+    if usable:
+        counts["skipped"] = all_of([~all_of(usable).astype(bool), *wanted])
     if wanted:
         counts["valid"] = if_valid(wanted[0])
     return Operands(if_valid(sums), counts, if_valid(found.maxima, -np.inf), if_valid(squares))
@@ -70,30 +69,37 @@ def shape_of(values: Any) -> tuple[int, ...]:
     return np.shape(jax.tree.leaves(values)[0])
 
 
-def _ones_if_finite(floats: Any) -> Array:
-    """A mask of 32 bits. Bools are so small that XLA would store them, between two kernels."""
+def is_finite(floats: Array) -> Array:
+    """`isfinite`, by the exponent's bits, which takes a CPU fewer instructions."""
+    exponent, of_infinity = _exponents(floats)
+    return exponent != of_infinity
+
+
+def _ones_if_finite(floats: Array) -> Array:
+    exponent, of_infinity = _exponents(floats)
+    return (exponent - of_infinity >> 8 * exponent.itemsize - 1).astype(np.int32)
+
+
+def _exponents(floats: Any) -> tuple[Array, np.ndarray]:
     bits = bits_of(floats.astype(np.float32) if floats.itemsize < 4 else floats)
-    exponent = bits_of(np.array(np.inf, f"f{bits.itemsize}"))
-    return ((bits & exponent) - exponent >> 8 * bits.itemsize - 1).astype(np.int32)
-
-
-def _masked_by_bits(keep: Array, x: Any, otherwise: float) -> Array:
-    if x.dtype == bool:
-        return x.astype(np.int32) & keep != 0
-    bits = bits_of(x)
-    keep = keep.astype(bits.dtype)
-    bits = bits & keep
-    if otherwise:
-        bits |= ~keep & bits_of(np.array(otherwise, x.dtype))
-    return bits.view(x.dtype)
+    of_infinity = bits_of(np.array(np.inf, f"f{bits.itemsize}"))
+    return bits & of_infinity, of_infinity
 
 
 def all_of(flags: Sequence[Array]) -> Array:
     return functools.reduce(operator.and_, flags)
 
 
-def masked(flags: Array, tree: Any, otherwise: float) -> Any:
-    def choose(x: Array) -> Array:
-        return namespace(flags, x).where(flags, x, np.array(otherwise, x.dtype))
+def masked(mask: Array, tree: Any, otherwise: float) -> Any:
+    """`where`, by bools or by words whose bits are all 1 or all 0."""
+
+    def choose(x: Any) -> Array:
+        other = np.array(otherwise, x.dtype)
+        if mask.dtype == bool:
+            return namespace(mask, x).where(mask, x, other)
+        if x.dtype == bool:
+            return x.astype(mask.dtype) & mask != 0
+        keep = mask.astype(bits_of(other).dtype)
+        return (bits_of(x) & keep | bits_of(other) & ~keep).view(x.dtype)
 
     return jax.tree.map(choose, tree)

@@ -31,8 +31,16 @@ def exact_sum(values: Array | Count) -> Any:
     return reduce_all(lambda x: Operands(sums=x), values).sums
 
 
-def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any, axes: Axes = None) -> Operands:
-    """Reduces the operands that a function makes of some arrays of one shape."""
+def reduce_all(
+    elementwise: Callable[[Any], Operands],
+    arrays: Any,
+    axes: Axes = None,
+    for_gpu: Callable[[Any], Operands] | None = None,
+) -> Operands:
+    """Reduces the operands that a function makes of some arrays of one shape.
+
+    `for_gpu` may give the same operands by steps that a GPU's compiler fuses better.
+    """
     leaves = jax.tree.leaves(arrays)
     if namespace(*leaves) is np:
         return elementwise(arrays).reduced_as_sums(functools.partial(_on_host, axes=axes))
@@ -47,7 +55,7 @@ def reduce_all(elementwise: Callable[[Any], Operands], arrays: Any, axes: Axes =
         return cpu.reduce_all(elementwise(arrays).ready(), axes)
 
     def on_gpu(arrays: Any) -> Operands:
-        return gpu.reduce_all(elementwise(arrays).ready(), axes)
+        return gpu.reduce_all((for_gpu or elementwise)(arrays).ready(), axes)
 
     def anywhere(arrays: Any) -> Operands:
         return tpu.reduce_all(elementwise(arrays).ready(), axes)
