@@ -15,11 +15,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-ACCELERATOR = ["bins", "groups", "language_model_step"]
+ACCELERATOR = ["bins", "groups", "task_metrics", "rollouts", "training", "language_model_step"]
 SECTIONS = [
-    *["many_keys", "large_values", *ACCELERATOR, "programs", "task_metrics"],
-    *["taps", "rollouts", "host_logger", "training", "many_records", "latency", "scaling"],
-    *["accuracy", "reading", "event_files", "comparing", "intervals", "plotting", "watching"],
+    *["many_keys", "large_values", *ACCELERATOR, "programs", "taps", "instrumenting"],
+    *["host_logger", "many_records", "latency", "scaling", "accuracy", "reading", "event_files"],
+    *["comparing", "intervals", "plotting", "watching", "diagnosis"],
 ]
 PACKAGES = ["jax", "flax", "clu", "google-metrax", "ray", "gymnax"]
 
