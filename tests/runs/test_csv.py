@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxmetrics as jm
 from jaxmetrics.results.record import Record
 from jaxmetrics.writers import Csv
 from tests.writers.samples import INF, NAN, history, write_all
@@ -58,10 +59,15 @@ def test_raw_values_are_binned(tmp_path):
     assert (sum(cell["counts"]), cell["edges"][0], cell["edges"][-1]) == (2, 1, 3)
 
 
-def test_value_too_large_for_a_cell_is_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="'frame' is left out.*Jsonl"):
-        write_all(Csv(tmp_path), [Record(1, {"frame": np.zeros((99, 99, 3), np.uint8), "a": 1})])
-    assert csv_curves(tmp_path) == {"a": [(1, 1)]}
+def test_value_too_large_for_a_cell_goes_to_a_file_that_the_cell_names(tmp_path):
+    frame, note = np.random.default_rng(0).integers(255, size=(199, 99, 3)), "=é\n" * 20_000
+    results = {"frame": frame, "small": frame[:99], "note": note, "a": 1}
+    write_all(Csv(tmp_path), [Record(1, results)])
+    (row,) = csv_rows(tmp_path)
+    np.testing.assert_equal(np.load(tmp_path / row["frame"])["array"], frame)
+    assert json.loads((tmp_path / row["small"]).read_bytes()) == frame[:99].tolist()
+    assert (tmp_path / row["note"]).read_bytes().decode() == note
+    assert jm.read_runs(tmp_path)["a"].tolist() == [1]
 
 
 @pytest.mark.parametrize(
