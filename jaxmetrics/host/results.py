@@ -31,18 +31,14 @@ def summarize(metrics: Metrics) -> dict[str, Any]:
 def read_now(metrics: Metrics) -> Flat:
     """Waits for the device, and returns flat results."""
     require_concrete(metrics)
+    metrics = processes.readable(metrics)
     if formulas_of(metrics):
-        return to_results(fetch(read_copy(processes.readable(metrics))))
-    simple: list[Group] = []
-    others: list[Group] = []
-    for group in groups_of(processes.readable(metrics)):
-        # For these, a round trip to the device would take longer than the arithmetic.
-        (simple if group.recipe.protocol.on_host else others).append(group)
-    pending = read_copy(from_groups(others)) if others else None
-    results = to_results([_read_on_host(group) for group in simple])
-    for readings in fetch(pending) if pending else ():
-        readings.on_host(results)
-    return results
+        return to_results(fetch(read_copy(metrics)))
+    # For the simple ones, a round trip to the device would take longer than the arithmetic.
+    simple = [group for group in groups_of(metrics) if group.recipe.protocol.on_host]
+    others = [group for group in groups_of(metrics) if not group.recipe.protocol.on_host]
+    pending = read_copy(from_groups(others)) if others else []
+    return to_results([*map(_read_on_host, simple), *fetch(pending)])
 
 
 @np.errstate(all="ignore")

@@ -286,15 +286,6 @@ class Reporter:
 
         Args:
             key: The name of the timing, to which no prefix is added.
-
-        Example:
-            >>> memory = jm.writers.Memory()
-            >>> with jm.Reporter([memory]) as reporter:
-            ...     with reporter.time("eval") as timer:
-            ...         score = timer.wait(jnp.ones(8).sum())
-            ...     reporter.write({"score": score}, 10)
-            >>> memory.records[0].results["eval_seconds"] == timer.seconds
-            True
         """
         self._pipeline.check_usable()
         name, timer = f"{keys.as_key(key)}_seconds", Timer()
@@ -307,13 +298,6 @@ class Reporter:
 
         Call it before saving a checkpoint, so that the log reaches the checkpoint's step. Logs in
         buckets are uploaded. A signal handler may call this.
-
-        Example:
-            >>> with jm.Reporter([jm.writers.Jsonl("runs/flushed")]) as reporter:
-            ...     reporter.write({"loss": 0.5}, 10)
-            ...     reporter.flush()
-            ...     jm.read_run("runs/flushed")
-            {'loss': (array([10]), array([0.5]))}
         """
         self._pipeline.flush()
 
@@ -322,11 +306,6 @@ class Reporter:
 
         The writers are told that the job finished, unless an exception is being handled. Leaving
         the `with` block calls this, and so does Python's exit.
-
-        Example:
-            >>> reporter = jm.Reporter([jm.writers.Console()])
-            >>> reporter.write({"loss": 0.5}, 10); reporter.close()
-            step 10  loss=0.5
         """
         self._pipeline.close()
 

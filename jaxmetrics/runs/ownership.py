@@ -1,10 +1,11 @@
 """A process's hold on a run, from its first writer's first record until its last writer closes.
 
 The writers of one process share a run's folder, so they share its lock (on a disk) or its claim
-(in a bucket), its config file and its outcome.
+(in a bucket), its open logs, its config file and its outcome.
 """
 
 import contextlib
+import dataclasses
 import os
 import threading
 import warnings
@@ -16,9 +17,19 @@ from jaxmetrics.runs import configs, outcomes, storage
 from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.outages import patiently
 from jaxmetrics.runs.locks import Lock, RunInUseError
+from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.runs.outcomes import Failure
 from jaxmetrics.runs.reruns import OtherConfig
 from jaxmetrics.runs.storage import Location
+
+
+@dataclasses.dataclass
+class SharedLog:
+    """One of a run's logs, as all the writers of this process that write to it see it."""
+
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    log: LogFile | None = None
+    resume_step: int | None = None
 
 
 class Ownership:
@@ -30,6 +41,7 @@ class Ownership:
 
     def __init__(self, folder: Location) -> None:
         self.claim: Claim | None = None
+        self.logs: dict[type, SharedLog] = {}  # by the class of their writers
         self._folder, self._process = folder, os.getpid()
         self._lock: Lock | None = None
         self._writers = weakref.WeakSet[object]()
@@ -130,7 +142,7 @@ class Ownership:
 
 
 _by_folder: dict[Location, Ownership] = {}
-if hasattr(os, "register_at_fork"):
+if hasattr(os, "register_at_fork"):  # the parent's locks and timers are of no use to a child
     os.register_at_fork(after_in_child=_by_folder.clear)
 
 

@@ -162,8 +162,7 @@ def supersede_repeated(files: Sequence[StoredFile], reached: Reached, record: Re
         return moved and moved | {key for key in piece.keys if is_under(key, FIRST_NONFINITE)}
 
     _move(files, moved_keys)
-    left = Reached(piece for piece in _pieces(files) if piece.step < first)
-    reached.steps |= {key: left.steps.get(key, KEEP) for key in last}
+    reached.steps |= dict.fromkeys(last, first - 1)  # at most
     reached.furthest = max(reached.steps.values())
 
 

@@ -1,8 +1,6 @@
 """The CSV writer: a row for each record, for spreadsheets and data frames."""
 
-from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import csv
-from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.writers.folder_writer import FolderWriter
 
 
@@ -20,6 +18,4 @@ class Csv(FolderWriter):
     """
 
     _format = csv
-
-    def _append(self, log: LogFile, record: Record) -> None:
-        csv.append(log, record)
+    _append = staticmethod(csv.append)

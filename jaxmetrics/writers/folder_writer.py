@@ -12,7 +12,6 @@ import dataclasses
 import math
 import numbers
 import os
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Protocol
@@ -26,7 +25,7 @@ from jaxmetrics.runs.folders import RunFolders, digest
 from jaxmetrics.runs.formats.events import is_event_file
 from jaxmetrics.runs.log_files import LocalLogFile, LogFile
 from jaxmetrics.runs.outcomes import Failure
-from jaxmetrics.runs.ownership import Ownership, end_before_first_record, ownership_of
+from jaxmetrics.runs.ownership import Ownership, SharedLog, end_before_first_record, ownership_of
 from jaxmetrics.runs.reruns import OtherConfig
 from jaxmetrics.runs.resuming import Reached, StoredFile, training_step
 from jaxmetrics.runs.storage import Location, Url
@@ -46,29 +45,15 @@ class Format(Protocol):
 
 
 @dataclasses.dataclass
-class _SharedLog:
-    """One run's log, as all the writers of this process that write to it see it."""
-
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    log: LogFile | None = None
-    resume_step: int | None = None
-
-
-@dataclasses.dataclass
 class _Run:
     """One writer's part in a run, from its first record until `close`."""
 
     folder: Location
     ownership: Ownership
-    shared: _SharedLog
+    shared: SharedLog
     earlier: Reached
     leads: bool = False  # whether it has resumed, repeated or extended the run
     added_keys: set[str] = dataclasses.field(default_factory=set)  # until then, if it has a judge
-
-
-_shared_logs: dict[tuple[Ownership, type], _SharedLog] = {}
-if hasattr(os, "register_at_fork"):  # the parent's locks and timers are of no use to a child
-    os.register_at_fork(after_in_child=_shared_logs.clear)
 
 
 class FolderWriter(abc.ABC):
@@ -140,7 +125,7 @@ class FolderWriter(abc.ABC):
     def _append(self, log: LogFile, record: Record) -> None:
         """Adds a record to its run's log."""
 
-    def _open(self, folder: Location, shared: _SharedLog) -> tuple[LogFile, Reached]:
+    def _open(self, folder: Location, shared: SharedLog) -> tuple[LogFile, Reached]:
         """Opens a run's log anew for all its writers."""
         if shared.log is not None:
             shared.log.close()
@@ -180,7 +165,7 @@ class FolderWriter(abc.ABC):
         if other_config:  # before the claim, which would stop a job that is writing the run
             self._judges[known_as] = other_config
             other_config.check(first)
-        shared = _shared_logs.setdefault((ownership, type(self)), _SharedLog())
+        shared = ownership.logs.setdefault(type(self), SharedLog())
         with shared.lock, contextlib.ExitStack() as on_error:
             ownership.join(self, self._job, is_subfolder=folder != self._folders.root)
             on_error.callback(ownership.leave, self, None)
@@ -236,7 +221,7 @@ class FolderWriter(abc.ABC):
                 run.ownership.leave(self, outcome, self._error)
 
     def _for_each_run(self, action: Callable[[RunId, LogFile], None]) -> None:
-        def act(known_as: RunId, shared: _SharedLog) -> None:
+        def act(known_as: RunId, shared: SharedLog) -> None:
             with shared.lock:
                 assert shared.log is not None
                 action(known_as, shared.log)

@@ -1,8 +1,6 @@
 """The JSON Lines writer: the complete log, which `read_run` reads back."""
 
-from jaxmetrics.results.record import Record
 from jaxmetrics.runs.formats import jsonl
-from jaxmetrics.runs.log_files import LogFile
 from jaxmetrics.writers.folder_writer import FolderWriter
 
 
@@ -28,6 +26,4 @@ class Jsonl(FolderWriter):
     """
 
     _format = jsonl
-
-    def _append(self, log: LogFile, record: Record) -> None:
-        jsonl.append(log, record)
+    _append = staticmethod(jsonl.append)

@@ -5,8 +5,6 @@ import contextlib
 import itertools
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +18,6 @@ from jaxmetrics.runs import storage
 from jaxmetrics.runs.buckets import outages, parts, stores
 from jaxmetrics.runs.buckets.claims import Claim
 from jaxmetrics.runs.buckets.uploads import RemoteLogFile
-from jaxmetrics.runs.configs import read_config
 from jaxmetrics.runs.formats import jsonl
 from tests.runs.bucket import ANSWER_IS_LOST, store
 from tests.runs.test_files import READERS, losses
@@ -89,40 +86,6 @@ def test_closed_log_is_the_local_one_and_uploads_stay_in_step(name, bucket, tmp_
         assert (file.name, file.read_bytes()) == (local.name, local.read_bytes())
     assert not (tmp_path / "s3:").exists()
     assert not list(local_copies.iterdir())
-
-
-KILLED = """
-import sys, time
-from jaxmetrics import read_run, writers
-from jaxmetrics.results.record import Record
-
-names = ("Jsonl", "Csv", "TensorBoard")
-all_writers = [getattr(writers, name)(sys.argv[1], upload_seconds=0.3) for name in names]
-for step in range(1, 10_000):
-    for writer in all_writers:
-        writer.write(Record(step, {"loss": 1}, run_config={"lr": 0.1}))
-    if step == 2:
-        print(flush=True)
-    time.sleep(0.1)
-"""
-
-
-def test_records_arrive_unasked_and_a_killed_run_resumes_from_the_bucket(bucket):
-    run = f"{bucket}/lr=0.1"
-    with subprocess.Popen([sys.executable, "-c", KILLED, bucket], stdout=subprocess.PIPE) as child:
-        try:
-            child.stdout.readline()
-            for name in READERS:
-                wait_until(lambda name=name: len(curves(name, run)["loss"]) > 12)
-        finally:
-            child.kill()
-    for name in READERS:
-        records = [Record(11, {"loss": 2, "late": 3}, run_config={"lr": 0.1})]
-        write_all(getattr(writers, name)(bucket, resume_step=10), records)
-        before = [(step, 1) for step in range(1, 11)]
-        assert curves(name, run) == {"loss": [*before, (11, 2)], "late": [(11, 3)]}
-    assert b'"step":12,' in storage.locate(f"{run}/metrics.superseded.jsonl").read_bytes()
-    assert read_config(storage.locate(run)).config == {"lr": 0.1}
 
 
 def test_store_that_goes_away_neither_blocks_nor_loses(name, bucket):

@@ -108,6 +108,16 @@ def test_no_secret_leaves_a_job(tmp_path, capsys):
     assert not any(SECRET.encode() in data for data in left)
 
 
+def test_warning_of_a_writers_error_has_no_secret():
+    class Unreachable(jm.writers.Memory):
+        def write(self, record):
+            raise OSError(f"No answer from https://me:{SECRET}@host")
+
+    with pytest.warns(UserWarning) as caught, jm.Reporter([Unreachable()], on_error="warn") as each:
+        each.write({"loss": 1}, 0)
+    assert f"me:{REDACTED}@host" in str(caught[0].message)
+
+
 def test_stored_run_with_a_secret_in_its_name_opens_and_resumes(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     (folder,) = tmp_path.iterdir()

@@ -14,27 +14,19 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from jaxmetrics.reporting.delivery.failures import Failures
 from jaxmetrics.runs.outcomes import ErrorWatch
 
 _unclosed: list["ExitHooks"] = []
 
 
 class ExitHooks:
-    """Drains a Reporter as soon as Python begins to exit, and closes it later.
-
-    Args:
-        drain: Waits until all that was reported has been written.
-        close: Closes the Reporter.
-        raise_later: Has the Reporter's next call raise an exception.
-    """
+    """Drains a Reporter as soon as Python begins to exit, and closes it later."""
 
     def __init__(
-        self,
-        drain: Callable[[], None],
-        close: Callable[[], None],
-        raise_later: Callable[[BaseException], None],
+        self, drain: Callable[[], None], close: Callable[[], None], failures: Failures
     ) -> None:
-        self._drain, self._close, self.raise_later = drain, close, raise_later
+        self._drain, self._close, self.failures = drain, close, failures
         if not isinstance(sys.unraisablehook, _LostExits):
             sys.unraisablehook = _LostExits(sys.unraisablehook)
         self._watch = ErrorWatch()
@@ -84,7 +76,7 @@ class _LostExits:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and isinstance(ignored.exc_value, SystemExit):
             for hooks in _unclosed:
-                hooks.raise_later(ignored.exc_value)
+                hooks.failures.keep(ignored.exc_value)
         self._earlier_hook(ignored)
 
 

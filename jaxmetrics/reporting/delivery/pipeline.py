@@ -27,7 +27,8 @@ FLUSH_PATIENCE = 10.0
 CLOSE_PATIENCE = 60.0
 CTRL_C_PATIENCE = 5.0
 
-_MOST_REPORTS = 256  # waiting ahead of the writers' queues, which a kill would lose for all
+# So at most 256 reports wait ahead of the writers' queues, where a kill would lose them for all.
+_SMALLEST_REPORT = worker.QUEUE_BYTES // 256
 
 Records = Callable[[], list[Record]]  # gives finished records, on the delivering thread
 
@@ -44,7 +45,7 @@ class Pipeline:
         self._patience = CLOSE_PATIENCE if failures.only_warn else math.inf
         self._process = os.getpid()
         self._is_closed = False
-        self.exit = exits.ExitHooks(self._drain_at_exit, self.close, failures.keep)
+        self.exit = exits.ExitHooks(self._drain_at_exit, self.close, failures)
 
     def check_usable(self) -> None:
         self._check_caller()
@@ -63,7 +64,7 @@ class Pipeline:
         on the delivering thread.
         """
         self._wait_for_room(self._reading, self._delivering)
-        size, to_writers = _at_least_a_slot(size), processes.is_first()
+        size, to_writers = max(size, _SMALLEST_REPORT), processes.is_first()
         self._reading.submit(
             lambda: self._hand_over(functools.partial(finish, make()), size, to_writers), size
         )
@@ -71,7 +72,7 @@ class Pipeline:
     def deliver(self, records: Records, size: int, to_writers: bool) -> None:
         """Queues records past the reading thread, which may be waiting for their computation."""
         self._wait_for_room(self._delivering)
-        self._hand_over(records, _at_least_a_slot(size), to_writers)
+        self._hand_over(records, max(size, _SMALLEST_REPORT), to_writers)
 
     def in_turn(self, task: Callable[[], None]) -> None:
         """Runs a task on the delivering thread, after all that was queued before it."""
@@ -176,13 +177,9 @@ class Pipeline:
             if not queue.wait_for(queue.stopped, lambda: self._patience):
                 self.failures.warn(
                     f"{queue.name} is making no progress, so the Reporter closed without it. "
-                    f"Records that it has not written: {queue.backlog}."
+                    f"Records that it has not written: {queue.records_in - queue.records_out}."
                 )
         self.failures.warn_of_totals()
-
-
-def _at_least_a_slot(size: int) -> int:
-    return max(size, worker.QUEUE_BYTES // _MOST_REPORTS)
 
 
 def _checked(writers: Iterable[Writer]) -> list[Writer]:

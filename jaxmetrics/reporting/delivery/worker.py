@@ -95,12 +95,8 @@ class WriterQueue(Worker):
     def __init__(self, writer: Writer, failures: Failures) -> None:
         self.name = type(writer).__name__
         self._writer, self._drops = writer, failures.only_warn
-        self._records_in = self._records_out = 0
+        self.records_in = self.records_out = 0
         super().__init__(f"writing to {self.name}", failures)
-
-    @property
-    def backlog(self) -> int:
-        return self._records_in - self._records_out
 
     def write(self, records: Sequence[Record], sizes: Sequence[int]) -> None:
         """Takes or drops one report's records together, so that a long history is never cut."""
@@ -108,7 +104,7 @@ class WriterQueue(Worker):
             message = f"{self.name} has fallen behind, and its queue is full."
             self._failures.count(f"Records dropped for {self.name}", message, len(records))
             return
-        self._records_in += len(records)
+        self.records_in += len(records)
         for record, size in zip(records, sizes, strict=True):
             self.submit(functools.partial(self._write, record), size, record.step)
 
@@ -118,7 +114,7 @@ class WriterQueue(Worker):
         return self.mark()
 
     def close(self, ending: BaseException | None, is_first_process: bool) -> None:
-        if is_first_process or self._records_in:  # or else the runs are another process's
+        if is_first_process or self.records_in:  # or else the runs are another process's
             self.submit(functools.partial(tell_outcome, self._writer, ending))
         self.submit(self._writer.close)
         self.stop()
@@ -152,4 +148,4 @@ class WriterQueue(Worker):
         try:
             self._writer.write(record)
         finally:
-            self._records_out += 1
+            self.records_out += 1
