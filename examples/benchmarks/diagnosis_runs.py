@@ -1,6 +1,7 @@
 """The runs on which `diagnose` is measured. Every third of each list was held out.
 
-The rules were tuned on the others, and then fixed before any finding of these was looked at.
+The rules were tuned on the others. These, whose seeds are over 99, were trained once the rules
+were fixed. After a change to the rules, give them new seeds.
 """
 
 import dataclasses
@@ -70,8 +71,8 @@ def frozen(path: str, until: int) -> tuple[Change, ...]:
 ONCE, FROM_THEN = range(FAULT_STEP, FAULT_STEP + 1), range(FAULT_STEP, 10 * STEPS)
 PRE, RELU, TANH = map(Training, ["pre-norm", "relu", "tanh"])
 POST = Training("post-norm", rate=lambda step: 2e-3 * min(step / 100, 1))  # it needs a warm-up
-MOMENTUM = Training("relu", adam=False, rate=lambda _: 0.01)
-PRE_1, POST_1, RELU_1 = (dataclasses.replace(each, seed=1) for each in (PRE, POST, RELU))
+MOMENTUM = Training("relu", 102, adam=False, rate=lambda _: 0.01)
+PRE_1, POST_1, RELU_1 = (dataclasses.replace(each, seed=101) for each in (PRE, POST, RELU))
 code = functools.partial(passages, text=CODE)
 
 FAULTS = {
@@ -135,44 +136,46 @@ HEALTHY: dict[str, Training | Ppo] = {
     "momentum": MOMENTUM,
     "warm-up and decay": Training("pre-norm", 2, warm_cosine(1e-2, 100)),
     "a long warm-up": Training("post-norm", 3, warm_cosine(5e-3, 300), report_every=2),
-    "warm-up and decay, in a perceptron": Training("relu", 4, warm_cosine(1e-2, 150)),
+    "warm-up and decay, in a perceptron": Training("relu", 104, warm_cosine(1e-2, 150)),
     "branches that start at zero": Training(
         "pre-norm", 5, warm_cosine(3e-3, 100), changes=at_zero("out/kernel"), report_every=2
     ),
     "a head that starts at zero": Training("tanh", 6, changes=at_zero("Dense_6"), report_every=1),
     "one branch that starts at zero": Training(
-        "pre-norm", 7, warm_cosine(3e-3, 60), changes=(Change("out/", 3, 0, steps=range(1)),)
+        "pre-norm", 107, warm_cosine(3e-3, 60), changes=(Change("out/", 3, 0, steps=range(1)),)
     ),
     "fine-tuning": Training("pre-norm", 8, lambda _: 5e-4, data=code, pretraining=400),
     "fine-tuning the head, then all": Training(
         "post-norm", 9, lambda _: 1e-3, data=code, changes=frozen("head", 200), pretraining=400
     ),
     "fine-tuning with a new head": Training(
-        "relu", 10, warm_cosine(1e-3, 50), changes=at_zero("Dense_6"), pretraining=600
+        "relu", 110, warm_cosine(1e-3, 50), changes=at_zero("Dense_6"), pretraining=600
     ),
     "a restart": Training("pre-norm", 11, restart_at=350),
     "light steps that skip keys": Training("pre-norm", 12, tap_every=15),
-    "a restart, with light steps": Training("tanh", 13, restart_at=300, tap_every=10),
+    "a restart, with light steps": Training("tanh", 113, restart_at=300, tap_every=10),
     "PPO on CartPole": Ppo("CartPole-v1"),
     "PPO on Acrobot": Ppo("Acrobot-v1"),
-    "PPO on Breakout": Ppo("Breakout-MinAtar"),
+    "PPO on Breakout": Ppo("Breakout-MinAtar", 100),
     "a report at every step": Training("pre-norm", 14, report_every=1),
     "batches of four": Training(
         "relu", 15, data=functools.partial(clusters, size=4), steps=2000, report_every=1
     ),
-    "PPO on CartPole, slowly": Ppo("CartPole-v1", 1, 5e-4),
+    "PPO on CartPole, slowly": Ppo("CartPole-v1", 101, 5e-4),
     "a loss that goes to zero": Training(
         "relu", 16, data=functools.partial(clusters, blur=0.4), steps=3000
     ),
     "warm restarts of the rate": Training(
         "tanh", 17, lambda step: 5e-3 * (1 + np.cos(np.pi * (step % 400) / 400)), steps=1600
     ),
-    "a long run": Training("pre-norm", 18, warm_cosine(1e-2, 200, 3000), steps=3000),
+    "a long run": Training("pre-norm", 118, warm_cosine(1e-2, 200, 3000), steps=3000),
     "a rate that drops twice": Training(
         "relu", 19, lambda step: 0.02 * 0.1 ** (step // 500), adam=False, steps=1500
     ),
     "a high but stable rate": Training("pre-norm", 20, warm_cosine(3e-2, 100)),
-    "a report at every step, with momentum": dataclasses.replace(MOMENTUM, seed=21, report_every=1),
+    "a report at every step, with momentum": dataclasses.replace(
+        MOMENTUM, seed=121, report_every=1
+    ),
     "PPO, with a value loss that grows": Ppo("CartPole-v1", 2, 1e-3, trace=1.0),
 }
 

@@ -115,8 +115,7 @@ class Console:
         run, (results, skips) = self._runs[known_as], _split(record)
         cells = cells_of(self._chosen(results), in_full=self._keys is not None)
         if self._diagnose:
-            found = run.diagnosis.add_report(record.step, results)
-            run.findings += [finding.text for finding in found]
+            run.findings += [each.text for each in run.diagnosis.add_report(record.step, results)]
         self._all_skips += skips
         warned_keys = len(run.first_steps)
         for name, key in skips:

@@ -118,6 +118,7 @@ def test_a_summary_is_read_as_a_size_and_a_share():
         pytest.param(sizes(np.clip(STEPS / 1000, 0, 1) ** 2, [3]), id="from zero"),
         pytest.param(sizes(np.where(LATER, 1, 0.01), [3]), id="catching up"),
         pytest.param(sizes(1 + STEPS / 10, [11]), id="a head that grows all along"),
+        pytest.param(noise(LAYERS) * (noise(LAYERS, seed=1) > 0.97), id="stochastic depth"),
         pytest.param(noise(LAYERS, spread=1.5), id="noise"),
     ],
 )
@@ -138,6 +139,14 @@ def test_a_loss_that_stays_up_diverges_once_and_its_norm_adds_nothing():
     columns = {"loss": np.where(LATER, 47.0, 3), "grad_norm": np.where(LATER, 100.0, 1)}
     text = "loss rose from about 3 to 47 by step 1,070, and stayed up"
     assert found(columns) == [(1070, "loss", None, "diverges", text)]
+
+
+def test_a_loss_that_creeps_up_is_told_once_and_again_only_after_it_has_recovered():
+    steps = np.arange(10_000)
+    loss = np.random.default_rng(0).lognormal(steps % 5000 / 5000, 0.05)
+    findings = Diagnosis().add_curves({"loss": (steps, loss)})
+    assert [each.step // 5000 for each in findings] == [0, 1]
+    assert findings[0].text.startswith("loss rose from about 0.99 to 1.8 ")
 
 
 def test_each_spike_is_told_when_it_is_over():
@@ -247,7 +256,7 @@ def test_the_state_does_not_grow():
         curves = curves_of({"loss": noise(), "h/rms": noise(LAYERS)})
         diagnosis.add_curves({key: (start + steps, x) for key, (steps, x) in curves.items()})
         lengths.append(len(pickle.dumps(diagnosis)))
-    assert lengths[2] <= lengths[1] <= lengths[0]
+    assert max(lengths) - min(lengths) < 8  # a count's digits
 
 
 def test_a_job_that_goes_back_is_not_held_to_what_it_had_reached():

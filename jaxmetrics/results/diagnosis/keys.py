@@ -29,8 +29,8 @@ _OTHER_PARTS = re.compile(r"/(count|sum|var|std|min|max|nonzero|max_abs|zeros)$"
 _TENSOR = _any_word(
     "output out hidden activation act grad gradient logit residual layer block attention attn mlp"
 )
-# A held-out loss rises by overfitting, and these others by design.
-_MAY_RISE = _any_word(r"val valid validation eval evaluation test dev aux kl reg \d+")
+# A held-out loss rises by overfitting, and auxiliary ones, or one of many tasks', by design.
+_MAY_RISE = _any_word(r"val valid validation eval evaluation test dev aux kl reg \d+(?=/)")
 # Where the data or the target follows the model, a loss grows while all is well.
 _MOVING_TARGET = _any_word(
     "return reward rew episode episodic critic actor policy value_loss v_loss q_loss td_loss "
@@ -79,9 +79,7 @@ def watched(keys: frozenset[str]) -> Watched:
     ]
     of_layers = {key for each in deep if _TENSOR.search(_spelt(each.name)) for key in each.keys}
     others = {key: _spelt(key) for key in own if key not in of_layers}
-    steady = {
-        key: name for key, name in others.items() if not _MAY_RISE.search(name.replace("2.0", ""))
-    }
+    steady = {key: name for key, name in others.items() if not _MAY_RISE.search(name)}
     return Watched(
         sizes=list(filter(None, (_sizes_in(each, quantities) for each in deep))),
         totals=[
@@ -100,9 +98,9 @@ def _sizes_in(quantity: Layered, quantities: dict[str, Layered]) -> Sizes | None
 
     def with_part(other: str) -> tuple[tuple[str, ...], ...]:
         sibling = quantities.get(f"{metric}/{other}")
-        return (
-            (quantity.keys, sibling.keys) if sibling and sibling.layers == quantity.layers else ()
-        )
+        if sibling is None or sibling.layers != quantity.layers:
+            return ()
+        return quantity.keys, sibling.keys
 
     active = f"the share of active units in {metric}"
     if part == "rms":

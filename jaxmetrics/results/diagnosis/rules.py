@@ -114,6 +114,7 @@ class LayerRule:
         self._history = _History(count)
         self._newest = np.full((_LAYER_REPORTS - 1, count), np.nan)
         self._has_moved = np.zeros(count, bool)
+        self._reports = 0
 
     def judge(self, steps: np.ndarray, values: np.ndarray) -> Iterator[Sign]:
         """Takes a row of sizes for each new report."""
@@ -121,17 +122,21 @@ class LayerRule:
         recent, whole = self._history.extend(logs)
         rows = np.concatenate([self._newest, logs])
         self._newest = rows[len(logs) :].copy()
+        self._reports += len(logs)
         if not any((np.abs(logs - past.mean) >= _LAYER_FACTOR).any() for past in (recent, whole)):
             return
         held = sliding_window_view(rows, len(logs), axis=0).swapaxes(1, 2)
         lowest, highest = held.min(axis=0), held.max(axis=0)
+        # A layer that has often been 0, as with stochastic depth, may be so a few times in a row.
+        past_reports = np.arange(self._reports - len(logs), self._reports)[:, None] + 1 - _GAP
+        highest[(highest == _LOG_OF_ZERO) & (past_reports - whole.size > 1)] = np.nan
         recent_spread = whole.spread.clip(recent.spread, 1.5 * recent.spread)  # it may be by chance
         spreads = _SPREADS * (1 + (_YOUNG / whole.size) ** 2)
         moves: list[_Move] = []
         for past, least, apart in (
             (recent, np.maximum(_LAYER_FACTOR, spreads * recent_spread), _APART),
             (whole, np.maximum(_LAYER_FACTOR, spreads * whole.spread), _APART),
-            (whole, _FAR + spreads * recent.spread, _FAR),
+            (whole, np.maximum(_FAR, spreads * recent_spread), _FAR),
         ):
             least[(past.size < _SETTLED) | self._has_moved] = np.inf
             moves += _first_moves(1, lowest - past.mean >= least, logs, past.mean, apart)
@@ -149,16 +154,15 @@ class LayerRule:
         end = calm[calm > column].min(initial=len(excess))
         source = first if end == len(excess) else end - 1 if first == 0 else column
         moved, layer, size = quantity.layers[first:end], quantity.layers[source], move.sizes[source]
-        change = f"{'grew' if move.direction > 0 else 'shrank'} {_rounded(np.exp(size))} times"
+        is_growth = move.direction > 0
+        change = f"{'grew' if is_growth else 'shrank'} {_rounded(np.exp(size))} times"
         if size > -_LOG_OF_ZERO / 2:
             change = "fell to 0"
         others = f"while {'the' if len(calm) == len(excess) - 1 else 'some'} other layers did not"
         if len(moved) > 1:
             others = f"and layers {moved[0]} to {moved[-1]} moved together"
         text = f"{self.subject.called} {change} in layer {layer} by step {step:,}, {others}"
-        finding = Finding(
-            step, quantity.name, layer, "grows" if move.direction > 0 else "shrinks", text
-        )
+        finding = Finding(step, quantity.name, layer, "grows" if is_growth else "shrinks", text)
         is_gradient = "grad" in quantity.name.lower()
         # A fault in the forward pass changes the gradients too, but not the other way round.
         rank = is_gradient, len(moved) > 1, -size
@@ -199,8 +203,8 @@ class TotalRule:
         self.subject = total
         self._history = _History()
         self._steps, self._logs = np.zeros(_GAP, np.int64), np.full(_GAP, np.nan)
-        self._start, self._limit = math.nan, math.inf
-        self._is_up = self._is_signed = False
+        self._start, self._best, self._limit = math.nan, math.nan, math.inf
+        self._has_diverged = self._is_signed = False
 
     def judge(self, steps: np.ndarray, values: np.ndarray) -> Iterator[Sign]:
         """Takes a row with the value of each new report."""
@@ -216,20 +220,29 @@ class TotalRule:
         limits = self._limits(recent, whole)
         steps, logs = np.concatenate([self._steps, steps]), np.concatenate([self._logs, new])
         self._steps, self._logs = steps[-_GAP:].copy(), logs[-_GAP:].copy()
+        best = np.fmin.accumulate(np.fmin(recent.mean, self._best))
+        self._best = best[-1]
         was_high = logs[_GAP - 1 : -1] > limits  # in the report before
-        if not was_high.any():
-            self._is_up = False
+        if not (self._has_diverged or was_high.any()):
             return
         presents = sliding_window_view(logs[1:], _GAP)
-        is_up = presents.min(axis=1) > limits
-        was_up, self._is_up = np.append(self._is_up, is_up[:-1]), is_up[-1]
-        stands_out = (
-            presents.max(axis=1) > recent.mean + _LOSS_FACTOR + _SPIKE_SPREADS * recent.spread
-        )
+        lowest, highest = presents.min(axis=1), presents.max(axis=1)
+        is_up = lowest > limits
+        was_diverged = self._diverged_before(is_up, highest < limits - _LOSS_FACTOR / 2)
+        stands_out = highest > recent.mean + _LOSS_FACTOR + _SPIKE_SPREADS * recent.spread
         is_spike = was_high & (new <= limits) & stands_out & (recent.size >= _SETTLED)
-        for row in np.flatnonzero((is_up | is_spike) & ~was_up):
+        usual = np.where(is_up, best if self.subject.is_loss else whole.mean, recent.mean)
+        for row in np.flatnonzero((is_up | is_spike) & ~was_diverged):
             present = steps[row + 1 : row + 1 + _GAP].tolist()
-            yield self._sign(is_up[row], present, np.exp(presents[row]), np.exp(recent.mean[row]))
+            yield self._sign(is_up[row], present, np.exp(presents[row]), np.exp(usual[row]))
+
+    def _diverged_before(self, is_up: np.ndarray, has_recovered: np.ndarray) -> np.ndarray:
+        """It counts as diverged until it is well back, so that hovering at the limit is no news."""
+        states = np.append(self._has_diverged, is_up)
+        is_decided = np.append(True, is_up | has_recovered)
+        states = states[np.maximum.accumulate(np.arange(len(states)) * is_decided)]
+        self._has_diverged = states[-1]
+        return states[:-1]
 
     def _sign(self, is_up: bool, steps: list[int], values: np.ndarray, usual: float) -> Sign:
         key, step, start = self.subject.key, steps[-1], f"from about {_rounded(usual)}"
@@ -240,9 +253,8 @@ class TotalRule:
             text = f"{key} jumped {start} to {peak}, and was back by step {step:,}"
         finding = Finding(step, key, None, "diverges" if is_up else "spike", text)
         lasts_until = step + 3 * (step - steps[0])
-        return Sign(
-            finding, (_TOTALS_RANK, not self.subject.is_loss), True, lasts_until=lasts_until
-        )
+        rank = _TOTALS_RANK, not self.subject.is_loss
+        return Sign(finding, rank, follows_target=True, lasts_until=lasts_until)
 
     def _limits(self, recent: _Past, whole: _Past) -> np.ndarray:
         """For each new report, the logarithm above which it is too high."""
