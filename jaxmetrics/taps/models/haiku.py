@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
-import jax
 
 from jaxmetrics.core import keys
 from jaxmetrics.taps.models.recording import Recorder, is_public, shapes_of
@@ -21,16 +20,15 @@ def intercepting(recorder: Recorder) -> contextlib.AbstractContextManager:
     alive = []  # so that no `id` is used again
 
     def identity(params: hk.Params) -> tuple[frozenset[str], int]:
-        alive.append(jax.tree.leaves(params[min(params)])[0] if params else None)
+        alive.append(next((x for module in params.values() for x in module.values()), None))
         return frozenset(params), id(alive[-1])
 
     def path_of_apply(params: hk.Params) -> str:
         names, _ = found = identity(params)
-        if found not in paths:
-            is_lifted = names in lifted
-            paths[found] = (
-                lifted[names] if is_lifted else recorder.root_of(shapes_of(params), "apply")
-            )
+        if found not in paths and names in lifted:  # as a scan slices them
+            paths[found] = lifted[names]
+        elif found not in paths:
+            paths[found] = recorder.root_of(shapes_of(params), "apply")
         return paths[found]
 
     def intercept(method: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -75,13 +76,10 @@ class Recorder:
         """
         parent = self.calling[-1] if self.calling else ""
         if (parent, model) not in self._roots:
-            names = itertools.chain([name], (f"{name}~{n}" for n in itertools.count(2)))
-            paths = itertools.chain([""], (keys.join(parent, each) for each in names))
+            numbered = itertools.chain([name], (f"{name}~{n}" for n in itertools.count(2)))
             taken = {*self._roots.values(), *self.called}
-            is_first = not (self._roots or self.calling)
-            self._roots[parent, model] = next(
-                x for x in paths if is_first or (x and x not in taken)
-            )
+            paths = (keys.join(parent, each) for each in numbered)
+            self._roots[parent, model] = next(x for x in paths if x not in taken) if taken else ""
         return self._roots[parent, model]
 
     def call(
@@ -113,16 +111,14 @@ class Recorder:
         parent = keys.join(self.key, *parts)
         given = set(map(id, self._floats(arguments).values()))
         mask = [] if self.mask is None else [self.mask]
+        of_module = functools.partial(
+            ModuleTap, line=self._line, metric=self.metric, model=self.key, path=path
+        )
 
         def tap(kind: str, name: str, array: jax.Array) -> ModuleTap:
             key = keys.join(parent, kind, name if len(outputs) > 1 else "")
             output = Output(array.shape, self.padding, hides_minus_infinity=kind == _OUTPUT)
-            options: dict[str, Any] = {
-                "model": self.key,
-                "path": path,
-                "is_gradient": kind == _GRADIENT,
-            }
-            return ModuleTap(key, ("",), output, self._line, self.metric, **options)
+            return of_module(key, ("",), output, is_gradient=kind == _GRADIENT)
 
         # The gradients of an array's uses must be added in the same order as without taps. So one
         # that is returned twice stays one array, and one that was passed in is not replaced.
