@@ -271,3 +271,23 @@ def test_checkify_finds_no_index_out_of_range():
         update = checkify.checkify(jm.Metrics.update, checkify.index_checks)
         error, _ = jax.jit(update)(jm.Metrics(declared), values)
         assert error.get() is None
+
+
+@pytest.mark.slow
+def test_a_gpus_tables_and_strips_on_each_device_and_for_each_seed():
+    x = np.float32(np.random.default_rng(0).normal(size=(2, 3, 600, 4)))
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    edges = np.linspace(-4, 4, 2001)
+
+    def measure(x):
+        wide = jnp.tile(x, (4, 1))
+        metrics = jm.Metrics().log("bins", wide, jm.Histogram(edges))
+        return metrics.log("features", x, jm.Summary(shape=(4,))).compute()
+
+    each = jax.shard_map(jax.vmap(jax.vmap(measure)), mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    with forms_of("cuda"):
+        found = jax.jit(each)(jax.device_put(x, NamedSharding(mesh, P("d"))))
+    np.testing.assert_allclose(found["features"]["var"], x.var(axis=2, dtype="f8"), 2e-6)
+    np.testing.assert_array_equal(found["features"]["max"], x.max(axis=2))
+    expected = [4 * np.histogram(each, np.float32(edges))[0] for each in x.reshape(6, -1)]
+    np.testing.assert_array_equal(found["bins"].reshape(6, -1)[:, 1:-1], expected)
