@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 Codes = tuple[Array | Term, int]  # each observation's code, and how many there are
 
+_MOST_MASKED_BY_BOOLS = 2**22  # elements; while they fit its cache, a GPU fuses bools better
+
 
 class Reduced(NamedTuple):
     """What `Batch.reduce` found. The sequences are in the order in which they were asked for."""
@@ -51,11 +53,16 @@ class Skipped:
     """The number of non-finite observations, which the first pass over a batch finds on its way."""
 
     count: Count | None = None
+    earlier: Array | None = None  # how many were left out before, unless `count` has those too
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
 
-    def offer(self, count: Count | None) -> None:
+    @property
+    def is_wanted(self) -> bool:
         # A count from an inner trace, such as a branch of `cond`, would leak out of it.
-        if self.count is None and self.trace == get_opaque_trace_state():
+        return self.count is None and self.trace == get_opaque_trace_state()
+
+    def offer(self, count: Count | None) -> None:
+        if self.is_wanted:
             self.count = count
 
 
@@ -181,12 +188,18 @@ class Batch:
         return dataclasses.replace(self, **changes)
 
 
-def screened(values: Any, masks: Sequence[Array], weights: Array | None, integers: Any) -> Batch:
+def screened(
+    values: Any,
+    masks: Sequence[Array],
+    weights: Array | None,
+    integers: Any,
+    skipped: Array | None = None,
+) -> Batch:
     """The batch of raw values, masks and weights of one shape, without the non-finite ones."""
     checked = [x for x in jax.tree.leaves(values) if jnp.issubdtype(x.dtype, jnp.floating)]
     if weights is not None:
         masks, checked = [*masks, weights != 0], [*checked, weights]
-    return _made_from(values, weights, list(masks), checked, Skipped(), integers)
+    return _made_from(values, weights, list(masks), checked, Skipped(earlier=skipped), integers)
 
 
 def narrowed(batch: Batch, values: Any, *wanted: Array) -> Batch:
@@ -234,8 +247,9 @@ def skipped_in(batch: Batch) -> Count:
     assert batch._skipped is not None
     if batch._skipped.count is None:
         batch.reduce()
-    assert batch._skipped.count is not None
-    return batch._skipped.count
+    count, earlier = batch._skipped.count, batch._skipped.earlier
+    assert count is not None
+    return count if earlier is None else count + exact_sum(earlier)
 
 
 def is_weighted(batch: Batch) -> bool:
@@ -257,9 +271,13 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     """Reduces what the functions in `terms` make of the valid observations, by code if given."""
     shape = shape_of(batch._raw_values)
     weights = batch._raw_weights if terms.sums or terms.squares else None
-    arrays = batch._raw_values, weights, batch._wanted, batch._checked
+    earlier = None
+    # To sum those in this pass saves a kernel. With no mask, the valid ones would be miscounted.
+    if codes is None and batch._wanted and batch._skipped and batch._skipped.is_wanted:
+        earlier, batch._skipped.earlier = batch._skipped.earlier, None
+    arrays = batch._raw_values, weights, batch._wanted, batch._checked, earlier
     operands = functools.partial(operands_of, terms)
-    for_gpu = functools.partial(operands, in_words=True)
+    for_gpu = functools.partial(operands, in_words=math.prod(shape) > _MOST_MASKED_BY_BOOLS)
 
     def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
         is_needed = any(terms) or batch._checked or batch._wanted

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core.exact import Array, namespace
@@ -19,11 +20,12 @@ def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False
     """Each term's masked results, beside any weights and any flags for skipped and for valid.
 
     Args:
-        arrays: A batch's raw values and weights, its masks, and the floats that must be finite.
+        arrays: A batch's raw values and weights, its masks, the floats that must be finite, and
+            any counts of values that were skipped earlier.
         in_words: Whether to mask by words of 32 bits. For a GPU, XLA would store bools that several
             operands share, since they are small.
     """
-    values, weights, wanted, checked = arrays
+    values, weights, wanted, checked, earlier = arrays
     usable = [(_ones_if_finite if in_words else is_finite)(floats) for floats in checked]
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
@@ -44,6 +46,8 @@ def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False
     counts = {"terms": if_valid(found.counts)}
     if usable:
         counts["skipped"] = all_of([~all_of(usable).astype(bool), *wanted])
+    if earlier is not None:
+        counts["skipped"] = earlier + jnp.astype(counts.get("skipped", False), earlier.dtype)
     if wanted:
         counts["valid"] = if_valid(wanted[0])
     return Operands(if_valid(sums), counts, if_valid(found.maxima, -np.inf), if_valid(squares))
