@@ -283,3 +283,14 @@ def test_zeros_stay_on_their_side_of_a_subnormal_edge(edges, repeats):
     found = jm.summarize(jm.Metrics().log("x", x, jm.Histogram(edges)))["x"]
     x = x.astype("f8")
     assert found.tolist() == [sum(x < edges[0]), *np.histogram(x, edges)[0], sum(x > edges[-1])]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_a_gpu_masks_a_value_beyond_its_cache_alike(dtype):
+    x = np.resize(np.array([0, -3, np.nan, 2, np.inf, 9, -np.inf], dtype), (7, 2**20))
+    mask = np.arange(7)[:, None] > 0
+    with forms_of("cuda"):
+        found = jax.jit(lambda x: jm.Metrics().log("x", jm.Masked(x, mask), jm.Summary()))(x)
+    found, x = jm.summarize(found), x[1:].astype("f8")
+    assert found["x"] == pytest.approx(jax.tree.map(float, summary(x[np.isfinite(x)])), rel=1e-6)
+    assert found["_nonfinite"]["x"] == np.sum(~np.isfinite(x))
