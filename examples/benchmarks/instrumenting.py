@@ -156,7 +156,7 @@ def report_ratio(metrics: jm.Metrics) -> float:
         return timing.ratio(*timing.take_turns(runs).values())
 
 
-def watching(width: int = 64, batch: int = 32) -> list[str]:
+def watching(width: int, batch: int) -> list[str]:
     """Narrow unrolled layers, where the norms weigh most beside the step."""
     model = nn.Sequential([each for _ in range(LAYERS) for each in (nn.Dense(width), nn.tanh)])
     x = jax.random.normal(jax.random.key(1), (batch, width))
@@ -195,4 +195,5 @@ def main() -> None:
     compiles = ["Compile: bare", "plain jnp", "instrument", "instrument, to plain jnp"]
     header = ["Model", *times, *compiles, "Report, to as many means"]
     timing.show(f"Every output and gradient of {MODULES} modules in each layer", header, rows)
-    timing.show("watch, with Adam", ["Model", "Bare step", "Watched, to bare"], [watching()])
+    rows = [watching(64, batch) for batch in (32, 256)]
+    timing.show("watch, with Adam", ["Model", "Bare step", "Watched, to bare"], rows)
