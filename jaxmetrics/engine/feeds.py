@@ -151,6 +151,13 @@ def with_observed(feed: Feed, observed: Feed) -> Feed:
     return dataclasses.replace(feed, value=value, masks=masks, integers=integers, is_prepared=True)
 
 
+def net_awaited(metric: Metric, feed: Feed) -> Array:
+    """The sum of a checked feed's `awaited`, in the metric's shape. It wraps around below 0."""
+    changes = sum(unmasked(feed.awaited), jnp.zeros(feed.shape, np.uint32))
+    changes = changes[..., 0] if feed.form.rows else changes
+    return changes.sum(tuple(range(changes.ndim - len(metric.shape))), np.uint32)
+
+
 def stacked(feeds: Sequence[Feed]) -> Feed:
     """Prepared feeds of one signature, along a new first axis."""
 
@@ -159,8 +166,6 @@ def stacked(feeds: Sequence[Feed]) -> Feed:
 
     if any(feed.skipped for feed in feeds):
         feeds = [dataclasses.replace(feed, skipped=totalled(feed.skipped)) for feed in feeds]
-    if any(feed.awaited for feed in feeds):
-        feeds = [dataclasses.replace(feed, awaited=totalled(feed.awaited)) for feed in feeds]
     return jax.tree.map(lambda *leaves: stack(leaves), *feeds)
 
 

@@ -1,5 +1,6 @@
 """Compiled operations on a group's arrays, which are shaped `[*leading, keys, *shape, ...]`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,8 +20,8 @@ from jaxmetrics.core.axes import (
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.metric import is_ours
 from jaxmetrics.core.reductions import side_by_side
-from jaxmetrics.engine.feeds import Feed, prepared, spread, stacked
-from jaxmetrics.engine.packing import WORDS, Arrays
+from jaxmetrics.engine.feeds import Feed, net_awaited, prepared, spread, stacked
+from jaxmetrics.engine.packing import WORDS, Arrays, stack
 from jaxmetrics.engine.recipe import Reading, Recipe
 
 _MOST_REDUCED = 2048  # rows
@@ -58,14 +59,14 @@ def advance(recipe: Recipe, over_time: bool, arrays: Arrays, feeds: Sequence[Fee
 def measure(recipe: Recipe, over_time: bool, feeds: Sequence[Feed]) -> Arrays:
     """A row for each feed alone."""
 
-    def measure_row(_: Arrays, feed: Feed) -> Arrays:
-        return recipe.measure(feed, over_time)
+    def measure_row(_: Arrays, awaited: Array | None, feed: Feed) -> Arrays:
+        return recipe.measure(awaited, feed, over_time)
 
     return _each_row(measure_row, recipe, over_time, empty(recipe, len(feeds)), feeds)
 
 
 def _each_row(
-    function: Callable[[Arrays, Feed], Arrays],
+    function: Callable[[Arrays, Array | None, Feed], Arrays],
     recipe: Recipe,
     over_time: bool,
     arrays: Arrays,
@@ -73,18 +74,22 @@ def _each_row(
 ) -> Arrays:
     """Maps a function over keys, and over each element of the metric's shape."""
     for axis in range(1, len(recipe.metric.shape) + 1):
-        function = jax.vmap(function, in_axes=(0, -axis))
+        function = jax.vmap(function, in_axes=(0, 0, -axis))
 
-    def one_key(row: Arrays, feed: Feed) -> Arrays:
+    def one_key(row: Arrays, awaited: Array | None, feed: Feed) -> Arrays:
         with side_by_side(math.prod(recipe.metric.shape)):
-            return function(row, spread(recipe.protocol, over_time, feed))
+            return function(row, awaited, spread(recipe.protocol, over_time, feed))
 
     def all_keys(arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
+        awaited = None
+        if any(feed.awaited for feed in feeds):  # before stacking, so that keys share one sum
+            awaited = stack([net_awaited(recipe.metric, feed) for feed in feeds])
+            feeds = [dataclasses.replace(feed, awaited=()) for feed in feeds]
         ready = [prepared(recipe.metric, over_time, feed) for feed in feeds]
         if len(ready) == 1:
-            row = one_key(jax.tree.map(lambda array: array[0], arrays), ready[0])
+            row = one_key(*jax.tree.map(lambda array: array[0], (arrays, awaited)), ready[0])
             return jax.tree.map(lambda array: array[None], row)
-        return jax.vmap(one_key)(arrays, stacked(ready))
+        return jax.vmap(one_key)(arrays, awaited, stacked(ready))
 
     return wherever_sharded(all_keys, arrays, jax.lax.stop_gradient(feeds))
 

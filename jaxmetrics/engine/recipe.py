@@ -39,8 +39,8 @@ class Missing(NamedTuple):
     """What a key's results lack: observations that were skipped, and ones that have yet to come.
 
     An evaluation's mean return is wrong until its longest episodes have ended. So a value can
-    announce observations, and the key's results are NaN until those arrive. An announcement adds 1
-    and an arrival subtracts 1, so they merge across devices like any count.
+    announce observations, and the key's results are NaN until those arrive. An announcement adds
+    and an arrival subtracts, so they merge across devices like any count.
 
     Both numbers share the 64 bits of a row's `nonfinite`. A key thus stores the same arrays whether
     or not it is ever fed such a value.
@@ -59,10 +59,9 @@ class Missing(NamedTuple):
             self.skipped.low, self.skipped.high + (self.awaited.astype(np.uint32) << _SKIPPED_BITS)
         )
 
-    def withheld(self, results: Tree, lifetime: bool) -> Tree:
+    def withheld(self, results: Tree) -> Tree:
         """The results, with NaN for their floats if they cover only some of what was announced."""
-        # A reset takes no observations from a lifetime metric, so it lacks none that came before.
-        is_partial = self.awaited > 0 if lifetime else self.awaited != 0
+        is_partial = self.awaited != 0
         xp = namespace(is_partial)
 
         def withhold(result: Array) -> Array:
@@ -128,27 +127,28 @@ class Recipe:
     def empty(self) -> Arrays:
         return self.packing.pack(self.empty_row())
 
-    def advance(self, arrays: Arrays, feed: Feed, over_time: bool) -> Arrays:
-        """The row after a feed that has been prepared and spread."""
+    def advance(self, arrays: Arrays, awaited: Array | None, feed: Feed, over_time: bool) -> Arrays:
+        """The row after a feed that has been prepared and spread, and its `net_awaited`."""
         state, nonfinite, ticks = self.unpack(arrays)
         batch = _batch(feed)
         state = (self.metric.extend if over_time else self.metric.update)(state, batch)
         if ticks is not None:
             ticks += _ticks(batch, over_time)
-        return self.packing.pack(Row(state, nonfinite + _skipped(feed, batch), ticks))
+        return self.packing.pack(Row(state, nonfinite + _missing(awaited, feed, batch), ticks))
 
-    def measure(self, feed: Feed, over_time: bool) -> Arrays:
+    def measure(self, awaited: Array | None, feed: Feed, over_time: bool) -> Arrays:
         """A row for one feed alone, to follow the state through `then`."""
         assert isinstance(self.metric, Unordered)
         batch = _batch(feed)
         state = self.metric.measure(flattened(batch) if self.metric.flat else batch)
         ticks = _ticks(batch, over_time) if self.replicated else None
-        return self.packing.pack(Row(state, _skipped(feed, batch), ticks))
+        return self.packing.pack(Row(state, _missing(awaited, feed, batch), ticks))
 
     def reset(self, arrays: Arrays, lifetime: bool) -> Arrays:
         row = self.unpack(arrays)
         if lifetime or not self.metric.lifetime:
             return self.empty()
+        # It keeps what has arrived, so it goes on waiting for the rest.
         still_awaited = jnp.maximum(Missing.of(row.nonfinite).awaited, 0)
         nonfinite = Missing(Count.zero(), still_awaited).stored()
         return self.packing.pack(row._replace(nonfinite=nonfinite))
@@ -179,7 +179,7 @@ class Recipe:
         results, skipped = self.metric.compute(row.state), row.nonfinite
         if _may_be_large(skipped):
             missing = Missing.of(row.nonfinite)
-            results, skipped = missing.withheld(results, self.metric.lifetime), missing.skipped
+            results, skipped = missing.withheld(results), missing.skipped
         return Reading(results, _with_stopped_counts(skipped, results))
 
     def empty_row(self) -> Row:
@@ -195,16 +195,12 @@ def _ticks(batch: Batch, over_time: bool) -> Count:
     return Count.of(np.uint32(len(batch.valid) if over_time else 1))
 
 
-def _skipped(feed: Feed, batch: Batch) -> Count:
+def _missing(awaited: Array | None, feed: Feed, batch: Batch) -> Count:
     if feed.form.rows:  # a row is skipped whole, and counts once
         feed = jax.tree.map(lambda array: array[..., 0], feed)
         batch = _batch(feed)
     skipped = sum(map(exact_sum, unmasked(feed.skipped)), skipped_in(batch))
-    if not feed.awaited:
-        return skipped
-    # The changes are unsigned by now, and -1 wraps around.
-    awaited = sum((x.sum(dtype=np.uint32) for x in unmasked(feed.awaited)), np.zeros((), np.uint32))
-    return Missing(skipped, awaited).stored()
+    return skipped if awaited is None else Missing(skipped, awaited).stored()
 
 
 def _may_be_large(count: Count) -> bool:

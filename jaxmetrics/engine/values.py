@@ -4,6 +4,7 @@
 to take a tree apart, `as_numbers` for each array in it, and `align` to fit a mask to its value.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -51,7 +52,8 @@ class Screened(Masked):
 
     Attributes:
         skipped: How many non-finite values were already left out, to count as such.
-        awaited: 1 where it announces an observation that is yet to come, and -1 where that arrives.
+        awaited: n where it announces n observations that are yet to come, and -1 where one arrives.
+            A user's mask does not hide these, since it may differ between the two steps.
     """
 
     skipped: Any = None
@@ -83,7 +85,8 @@ def _unwrap(outer: Feed) -> list[Feed]:
         if _is_masked_array(node):
             node = Masked(node.data, ~np.ma.getmaskarray(node))
         if isinstance(node, Feed):  # which a tap has taken apart already
-            inputs.append(_inside(outer, key, node))
+            awaited = _masked(node.awaited, outer.masks)  # which say where the tap ran
+            inputs.append(_inside(outer, key, dataclasses.replace(node, awaited=awaited)))
         elif isinstance(node, Masked | Weighted):
             inputs += _unwrap(_inside(outer, key, _as_feed(node)))
         else:
@@ -101,13 +104,13 @@ def _as_feed(node: Masked | Weighted) -> Feed:
 
 def _inside(outer: Feed, key: str, inner: Feed) -> Feed:
     """The inner feed's value, in the wrappings of both."""
-
-    def masked(counts: MaskedCounts) -> MaskedCounts:
-        return tuple((count, outer.masks + masks) for count, masks in counts)
-
     masks, weights = outer.masks + inner.masks, outer.weights + inner.weights
-    skipped, awaited = outer.skipped + masked(inner.skipped), outer.awaited + masked(inner.awaited)
-    return Feed(key, inner.value, masks, weights, skipped, awaited)
+    skipped = outer.skipped + _masked(inner.skipped, outer.masks)
+    return Feed(key, inner.value, masks, weights, skipped, outer.awaited + inner.awaited)
+
+
+def _masked(counts: MaskedCounts, masks: tuple[Any, ...]) -> MaskedCounts:
+    return tuple((count, masks + own) for count, own in counts)
 
 
 def _is_wrapped_or_array(node: Any) -> bool:
