@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmetrics as jm
-from jaxmetrics.stats.magnitude import Magnitude
 
 REDUCTIONS = ("mean", "sum", "min", "max", "median", "var", "std", "nonzero", "count", "last")
 EDGES = (-1.0, 0.0, 0.5, 2.0)
@@ -120,7 +119,7 @@ CASES = {
     "last": Case(jm.Last(), of_valid(lambda x: x[-1])),
     "counter": Case(jm.Counter(), of_valid(lambda x: sum(x.tolist())), integers(-(2**30), 2**31)),
     "summary": Case(jm.Summary(), of_valid(summary), weighs=True),
-    "magnitude": Case(Magnitude(), of_valid(magnitude), weighs=True),
+    "magnitude": Case(jm.Magnitude(), of_valid(magnitude), weighs=True),
     "ema": Case(jm.Ema(0.2), ema(0.2), weighs=True),
     "window": Case(
         jm.Window(10, reduce=REDUCTIONS, ddof=1),

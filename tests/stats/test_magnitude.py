@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics.stats.magnitude import Magnitude
 from tests.catalogue import magnitude
 from tests.core.forms import forms_of
 
@@ -23,8 +22,8 @@ def test_it_is_right_at_every_size_with_weights_and_groups(platform):
     x = np.float32(np.maximum(rng.normal(size=shape), -0.5) * (rng.random(shape) < 0.8) * SIZES)
     x[0] /= 50  # so that the second tick changes the unit
     weights = np.float32(rng.integers(4, size=shape) / 2)
-    declared = dict.fromkeys(("plain", "weighted"), Magnitude(shape=SIZES.shape))
-    metrics = jm.Metrics(declared | {"by": jm.By("size", Magnitude(), SIZES.size)})
+    declared = dict.fromkeys(("plain", "weighted"), jm.Magnitude(shape=SIZES.shape))
+    metrics = jm.Metrics(declared | {"by": jm.By("size", jm.Magnitude(), SIZES.size)})
     codes = np.broadcast_to(np.arange(SIZES.size), shape[1:])
     with forms_of(platform):
         for tick, weight in zip(x, weights, strict=True):
@@ -38,7 +37,7 @@ def test_it_is_right_at_every_size_with_weights_and_groups(platform):
 
 
 def test_sums_beyond_float32_and_sizes_far_apart():
-    empty, merge = jm.Metrics({"x": Magnitude()}), jax.jit(jm.Metrics.merge)
+    empty, merge = jm.Metrics({"x": jm.Magnitude()}), jax.jit(jm.Metrics.merge)
     assert np.isnan(list(jm.summarize(empty)["x"].values())).all()
     zeros, tiny, huge = (empty.update({"x": np.float32([x, x])}) for x in (0, 1e-30, -1e30))
     assert jm.summarize(zeros)["x"] == {"rms": 0, "max_abs": 0, "mean": 0, "zeros": 1}
@@ -52,5 +51,5 @@ def test_sums_beyond_float32_and_sizes_far_apart():
 def test_the_stored_sample_carries_on():
     """It was fed 0, 3e-25 and -4e-25."""
     stored = Path(__file__).parents[1] / "data" / "formats" / "magnitude-v1.npz"
-    metrics = jm.load(stored, like=jm.Metrics({"x": Magnitude()})).update({"x": 9e-25})
+    metrics = jm.load(stored, like=jm.Metrics({"x": jm.Magnitude()})).update({"x": 9e-25})
     assert_close(jm.summarize(metrics)["x"], magnitude(np.array([0, 3e-25, -4e-25, 9e-25])))
