@@ -9,7 +9,7 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.mean import Mean, Quotient
 from jaxmetrics.stats.tasks import inputs
-from jaxmetrics.stats.tasks.ranking import FEW_CLASSES, chance_at_top, rank_of, top_class
+from jaxmetrics.stats.tasks.ranking import chance_in_top
 
 
 @final
@@ -100,14 +100,7 @@ class Accuracy(inputs.TaskMetric):
                 f"{scores.shape[-1]} classes. Lower top_k, or put the classes on the last axis."
             )
         labels, is_known = inputs.class_index(labels, scores.shape[-1])
-        if self.top_k > 1 or scores.shape[-1] > FEW_CLASSES:
-            rank = rank_of(scores, labels, lower_class_wins=self.ties == "first")
-            credit, is_usable = rank.chance_in_top(self.top_k), rank.is_usable
-        elif self.ties == "first":
-            predicted, is_usable = top_class(scores)
-            credit = predicted == labels
-        else:
-            credit, is_usable = chance_at_top(scores, labels)
+        credit, is_usable = chance_in_top(scores, labels, self.top_k, self.ties == "first")
         return inputs.nan_unless(is_known & is_usable, credit)
 
     def init(self) -> Quotient:

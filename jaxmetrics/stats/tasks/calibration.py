@@ -13,16 +13,16 @@ from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Total, as_floats, divide
 from jaxmetrics.core.mean import Quotient
 from jaxmetrics.stats.tasks import inputs
-from jaxmetrics.stats.tasks.ranking import top_class
+from jaxmetrics.stats.tasks.ranking import chance_in_top
 
 
 class _Forecasts(NamedTuple):
     confidence: Array
-    came_true: Array
+    came_true: Array  # 1 or 0, or its chance if the top class is tied
     squared_error: Array  # NaN for an example that is not usable
 
     def excess(self) -> Array:
-        return jnp.where(self.came_true, self.confidence - 1, self.confidence)
+        return self.confidence - self.came_true
 
 
 class _Errors(NamedTuple):
@@ -88,14 +88,15 @@ class Calibration(inputs.TaskMetric):
         scores = jnp.asarray(as_floats(scores))
         labels, is_known = inputs.class_index(labels, 2)
         confidence = jax.nn.sigmoid(scores) if self.from_logits else scores
-        error = jnp.where(labels == 1, 1 - confidence, confidence)
+        came_true = as_floats(labels)
         is_usable = is_known & inputs.is_score(scores, self.from_logits)
-        return _Forecasts(confidence, labels == 1, inputs.nan_unless(is_usable, error**2))
+        squared = inputs.nan_unless(is_usable, (confidence - came_true) ** 2)
+        return _Forecasts(confidence, came_true, squared)
 
     def _of_top_class(self, scores: Array, labels: Array) -> _Forecasts:
         classes = scores.shape[-1]
         labels, is_known = inputs.class_index(labels, classes)
-        predicted, is_usable = top_class(scores)
+        came_true, is_usable = chance_in_top(scores, labels)
         scores = jnp.asarray(as_floats(scores))
         if self.from_logits:
             scores = jax.nn.softmax(scores)
@@ -104,7 +105,7 @@ class Calibration(inputs.TaskMetric):
         errors = scores - jax.nn.one_hot(labels, classes, dtype=scores.dtype)
         squared: Array = jnp.sum(errors**2, axis=-1) / (2 if classes == 2 else 1)
         squared = inputs.nan_unless(is_known & is_usable, squared)
-        return _Forecasts(scores.max(axis=-1), predicted == labels, squared)
+        return _Forecasts(scores.max(axis=-1), came_true, squared)
 
     def init(self) -> _Errors:
         return _Errors(Total.zero((self.bins,)), Quotient.zero())

@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxmetrics.core.exact import Array, as_floats
 
-FEW_CLASSES = 16  # with more, `rank_of` vectorizes and is faster than looking for the best
+_FEW_CLASSES = 16  # with more, `rank_of` vectorizes and is faster than looking for the best
 
 
 class Rank(NamedTuple):
@@ -27,9 +27,18 @@ class Rank(NamedTuple):
     tied: Array  # how many share its place, with itself
     is_usable: Array  # false if the row has a NaN or +inf, or nothing but -inf
 
-    def chance_in_top(self, k: int) -> Array:
-        """The label's chance to be among the first `k`, if the tied classes fall at random."""
-        return as_floats(jnp.clip(k - self.ahead, 0, self.tied)) / as_floats(self.tied)
+
+def chance_in_top(
+    scores: Array, labels: Array, k: int = 1, lower_class_wins: bool = False
+) -> tuple[Array, Array]:
+    """Each label's chance to be among the first `k` if ties fall at random, and `is_usable`."""
+    if k > 1 or scores.shape[-1] > _FEW_CLASSES:
+        ahead, tied, is_usable = rank_of(scores, labels, lower_class_wins)
+        return as_floats(jnp.clip(k - ahead, 0, tied)) / as_floats(tied), is_usable
+    if lower_class_wins:
+        predicted, is_usable = top_class(scores)
+        return predicted == labels, is_usable
+    return _chance_at_top(scores, labels)
 
 
 def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
@@ -58,9 +67,7 @@ def top_class(scores: Array) -> tuple[Array, Array]:
     return _of_the_best(scores, _classes(scores), first)
 
 
-def chance_at_top(scores: Array, labels: Array) -> tuple[Array, Array]:
-    """`Rank.chance_in_top(1)` for `FEW_CLASSES`, and whether each row is usable."""
-
+def _chance_at_top(scores: Array, labels: Array) -> tuple[Array, Array]:
     def added(a_wins: Array, b_wins: Array, a: Array, b: Array) -> Array:
         return jnp.where(b_wins, 0, a) + jnp.where(a_wins, 0, b)
 

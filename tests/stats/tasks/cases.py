@@ -49,11 +49,14 @@ def auc(scores, labels, weights=None):
     }
 
 
-def calibration(probabilities, labels, weights=None, bins=15):
+def calibration(probabilities, labels, weights=None, bins=15, by_argmax=False):
     weights = np.ones(len(labels)) if weights is None else weights
     confidence, came_true, classes = probabilities, labels, None
     if probabilities.ndim == 2:
-        confidence, came_true = probabilities.max(-1), probabilities.argmax(-1) == labels
+        confidence = probabilities.max(-1)
+        is_top = probabilities == confidence[:, None]
+        came_true = is_top[np.arange(len(labels)), labels] / is_top.sum(-1)
+        came_true = np.where(by_argmax, probabilities.argmax(-1) == labels, came_true)
         classes = np.arange(probabilities.shape[-1])
     at, ece = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence), 0
     for inside in (at == n for n in np.unique(at)):

@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from jaxmetrics.stats.tasks.ranking import chance_at_top, rank_of, top_class
+from jaxmetrics.stats.tasks.ranking import chance_in_top, rank_of, top_class
 from tests.stats.tasks.cases import accuracy
 from tests.stats.tasks.together import scored, update
 
@@ -25,7 +25,7 @@ def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(dtype, cla
 
     @jax.jit
     def every_form(x, y):
-        return rank_of(x, y, True), rank_of(x, y, False), top_class(x), chance_at_top(x, y)
+        return rank_of(x, y, True), rank_of(x, y, False), top_class(x), chance_in_top(x, y)
 
     first, shared, top, chance = jax.device_get(every_form(scores.astype(dtype), labels))
     wanted = np.isfinite(scores.max(axis=-1))
@@ -45,9 +45,11 @@ def test_equal_scores_are_no_better_than_guessing(classes, top_k):
     metrics = {
         "default": jm.Accuracy("x", "y", top_k=top_k),
         "first": jm.Accuracy("x", "y", top_k=top_k, ties="first"),
+        "fit": jm.Calibration("x", "y", from_logits=True),
     }
     values = {"x": np.zeros((4, classes)), "y": np.zeros(4, int)}
     results = jm.summarize(jm.Metrics(metrics).update(values))
+    assert results.pop("fit")["ece"] == 0
     assert results == {"default": top_k / classes, "first": 1}
 
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from jaxmetrics import logs
-from tests.stats.tasks.cases import CASES, regression
+from tests.stats.tasks.cases import CASES, calibration, probabilities_of, regression
 from tests.stats.tasks.together import DECLARATION, assert_close, expected, samples, update
 
 STORED = Path(__file__).parents[2] / "data" / "formats" / "task-metrics-v1.npz"
@@ -55,6 +55,9 @@ def test_a_saved_state_and_the_stored_sample_carry_on(tmp_path):
             hits = (np.argsort(-x, kind="stable")[:, :2] == y[:, None]).any(axis=-1)[VALID].sum()
             later = expected(VALUES, ~VALID)["accuracy"]["m"] * (~VALID).sum()
             wanted["accuracy"]["m"] = (hits + later) / SIZE
+            x, y = VALUES["calibration"]["x"], VALUES["calibration"]["y"]
+            probabilities = probabilities_of(x.astype(float))
+            wanted["calibration"]["m"] = calibration(probabilities, y, by_argmax=VALID)
         metrics = update(jm.load(path, like=jm.Metrics(DECLARATION)), VALUES, ~VALID)
         assert_close(jm.summarize(metrics), wanted)
 
