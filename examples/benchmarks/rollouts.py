@@ -3,15 +3,18 @@
 from typing import Any
 
 import gymnax
+import h100
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tapped_programs
 import timing
 from gymnax.wrappers.purerl import LogWrapper
 
 import jaxmetrics as jm
 
-ENVS, STEPS, WINDOW = 4096 if timing.on_accelerator() else 1024, 128, 100
+ACCELERATOR_ENVS, STEPS, WINDOW = 4096, 128, 100
+ENVS = ACCELERATOR_ENVS if timing.on_accelerator() else 1024
 MEAN = jm.Mean()
 CARTPOLE, _ = gymnax.make("CartPole-v1")
 
@@ -21,8 +24,9 @@ def rollout(env: Any, mode: str, state: Any, key: jax.Array) -> Any:
 
     def step(carry: Any, key: jax.Array) -> Any:
         env_state, episodes, metrics = carry
-        keys = jax.random.split(key, ENVS + 1)
-        actions = jax.random.randint(keys[0], (ENVS,), 0, 2)
+        envs = len(jax.tree.leaves(env_state)[0])
+        keys = jax.random.split(key, envs + 1)
+        actions = jax.random.randint(keys[0], (envs,), 0, 2)
         obs, env_state, reward, done, truncated, info = jax.vmap(env.step)(
             keys[1:], env_state, actions
         )
@@ -51,14 +55,19 @@ def lengths_by_hand(ends: np.ndarray) -> list[int]:
     return lengths
 
 
-def contender(env: Any, mode: str = "", over: jm.Metric = MEAN) -> timing.Run:
-    key, episodes = jax.random.key(0), jm.Episodes(ENVS, autoreset="same_step")
+def program(envs: int, env: Any, mode: str, over: jm.Metric) -> tuple[Any, tuple[Any, ...]]:
+    """A jitted rollout and its arguments."""
+    key, episodes = jax.random.key(0), jm.Episodes(envs, autoreset="same_step")
     tracking = (episodes, jm.Metrics(episodes.metrics(over))) if mode else (None, None)
-    state = jax.vmap(env.reset)(jax.random.split(key, ENVS))[1], *tracking
+    state = jax.vmap(env.reset)(jax.random.split(key, envs))[1], *tracking
     # Only `Tracked` has taps, so `collect` leaves the other programs as they are.
     run = jax.jit(jm.collect(lambda state, key: rollout(env, mode, state, key)))
-    empty = jm.Metrics(jax.eval_shape(run, jm.Metrics(), state, key)[1])
-    ((_, _, metrics), (_, done, truncated, _, logged)), tapped = run(empty, state, key)
+    return run, (jm.Metrics(jax.eval_shape(run, jm.Metrics(), state, key)[1]), state, key)
+
+
+def contender(env: Any, mode: str, over: jm.Metric) -> timing.Run:
+    run, arguments = program(ENVS, env, mode, over)
+    ((_, _, metrics), (_, done, truncated, _, logged)), tapped = run(*arguments)
     ends = np.asarray(jnp.logical_or(done, truncated))
     lengths = lengths_by_hand(ends)  # every step earns 1, so these are the returns too
     results = jm.summarize(metrics) if mode else jm.summarize(tapped).get("episode")
@@ -68,18 +77,34 @@ def contender(env: Any, mode: str = "", over: jm.Metric = MEAN) -> timing.Run:
         np.testing.assert_allclose(results["return"], np.mean(counted), 1e-6)
     elif logged:
         np.testing.assert_array_equal(logged["returned_episode_returns"][ends], lengths)
-    return lambda: run(empty, state, key)
+    return lambda: run(*arguments)
+
+
+def contenders() -> dict[str, tuple[Any, str, jm.Metric]]:
+    found: dict[str, tuple[Any, str, jm.Metric]] = {
+        "bare rollout": (CARTPOLE, "", MEAN),
+        "gymnax LogWrapper": (LogWrapper(CARTPOLE), "", MEAN),
+        "Tracked": (jm.episodes.Tracked(CARTPOLE), "", MEAN),
+    }
+    for over in (MEAN, jm.Window(WINDOW)):
+        found[f"Episodes.step and update, {over}"] = CARTPOLE, "step", over
+        found[f"Episodes.rollout and extend, {over}"] = CARTPOLE, "rollout", over
+    return found
+
+
+def report_launches(device: jax.Device) -> None:
+    """So small a step takes a GPU as long as it takes to launch its kernels."""
+    rows = []
+    for name, settings in contenders().items():
+        run, arguments = program(ACCELERATOR_ENVS, *settings)
+        launches = tapped_programs.cost(h100.compiled(device, run, *arguments)).launches
+        rows.append([name, f"{launches / STEPS:.1f}"])
+    title = f"Episodes of {ACCELERATOR_ENVS:,} CartPoles: compiled for an H100, not run"
+    timing.show(title, ["Work", "Launches for each step"], rows)
 
 
 def main() -> None:
-    runs = {
-        "bare rollout": contender(CARTPOLE),
-        "gymnax LogWrapper": contender(LogWrapper(CARTPOLE)),
-        "Tracked": contender(jm.episodes.Tracked(CARTPOLE)),
-    }
-    for over in (MEAN, jm.Window(WINDOW)):
-        runs[f"Episodes.step and update, {over}"] = contender(CARTPOLE, "step", over)
-        runs[f"Episodes.rollout and extend, {over}"] = contender(CARTPOLE, "rollout", over)
+    runs = {name: contender(*settings) for name, settings in contenders().items()}
     times = timing.take_turns(runs, rounds=61)
     bare = times["bare rollout"]
     rows = [[name, timing.duration(x), f"{timing.ratio(x, bare):.3f}"] for name, x in times.items()]
