@@ -63,7 +63,7 @@ class _Totals(NamedTuple):
     ended: Array
     length: Array
     running: dict[str, Running]
-    awaited: Array | None  # with a `limit`, 1 at an environment's first step and -1 at its last
+    awaited: Array | None  # the `limit` at an environment's first step, less 1 at each end
 
 
 def start(settings: EpisodeSettings, envs: tuple[int, ...]) -> Progress:
@@ -178,10 +178,13 @@ def _advance(
 
 
 def _awaited(settings: EpisodeSettings, progress: Progress) -> Array:
-    """1 for each environment that has begun its `limit` episodes, and not yet finished them."""
+    """How many of its `limit` episodes each environment that has begun has yet to finish.
+
+    Every end changes it, so that no report halfway through an evaluation looks complete.
+    """
     assert progress.finished is not None and settings.limit is not None
     has_begun = (progress.length > 0) | (progress.finished > 0)
-    return (has_begun & (progress.finished < settings.limit)).astype(jnp.int8)
+    return jnp.where(has_begun, settings.limit - progress.finished.astype(jnp.int32), 0)
 
 
 def _by_doubling(

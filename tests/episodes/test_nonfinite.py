@@ -15,13 +15,16 @@ from tests.episodes import oracle
 def test_nine_rewards_in_ten_are_nan():
     episodes = jm.Episodes(1, autoreset="same_step")
     declared = episodes.metrics() | {"best": jm.From("return", jm.Max())}
+    declared |= {f"of_{n}": jm.By("task", jm.From("return", jm.Mean()), n) for n in (2, 9)}
     reward = np.array([-1, *[np.nan] * 9])[:, None]
     _, finished = episodes.rollout(reward, np.arange(10)[:, None] == 9)
-    metrics = jm.Metrics(declared).extend(finished)
+    metrics = jm.Metrics(declared).extend(finished | {"task": np.ones((10, 1), int)})
 
     results = jm.summarize(metrics)
     assert (results["return"], results["nonfinite_rewards"]) == (-1, 9)
-    assert results["_nonfinite"] == {"best": 9, "return": 9, "reward_per_step": 9}
+    assert results["_nonfinite"] == dict.fromkeys(
+        ["best", "of_2", "of_9", "return", "reward_per_step"], 9
+    )
     assert finished["return"].mask.sum() == 1
     with jm.Reporter([jm.writers.Console(file=(printed := io.StringIO()))]) as reporter:
         reporter.report(metrics, step=10)
