@@ -19,7 +19,6 @@ from jaxmetrics.core.batch import Batch, flattened, screened, skipped_in
 from jaxmetrics.core.exact import Array, Count, Tree, float_dtype, namespace, select
 from jaxmetrics.core.metric import Metric, State
 from jaxmetrics.core.protocol import InputMetric, Unordered, resolve
-from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.engine.feeds import Feed, Form, unmasked
 from jaxmetrics.engine.packing import WORDS, Arrays, Packing
 from jaxmetrics.results.kinds import ResultType, Table
@@ -188,7 +187,8 @@ class Recipe:
 
 def _batch(feed: Feed) -> Batch:
     weights = feed.weights[0] if feed.weights else None
-    return screened(feed.value, feed.masks, weights, feed.integers)
+    skipped = functools.reduce(jnp.add, unmasked(feed.skipped)) if feed.skipped else None
+    return screened(feed.value, feed.masks, weights, feed.integers, skipped)
 
 
 def _ticks(batch: Batch, over_time: bool) -> Count:
@@ -197,9 +197,8 @@ def _ticks(batch: Batch, over_time: bool) -> Count:
 
 def _missing(awaited: Array | None, feed: Feed, batch: Batch) -> Count:
     if feed.form.rows:  # a row is skipped whole, and counts once
-        feed = jax.tree.map(lambda array: array[..., 0], feed)
-        batch = _batch(feed)
-    skipped = sum(map(exact_sum, unmasked(feed.skipped)), skipped_in(batch))
+        batch = _batch(jax.tree.map(lambda array: array[..., 0], feed))
+    skipped = skipped_in(batch)
     return skipped if awaited is None else Missing(skipped, awaited).stored()
 
 
