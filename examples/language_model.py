@@ -1,7 +1,7 @@
 """A transformer of 12 layers learns a text, and logs every layer and every gradient.
 
 It runs on the GPUs that it finds, or else on 4 simulated CPU devices, with its parameters sharded
-under plain `jit`. Every metric is measured where its value lies, so nothing is gathered for them.
+under plain `jit`. Every metric is measured where its value lies, so no value is gathered for them.
 The default text is Python's language reference.
 
 python examples/language_model.py [--text FILE] [--size gpt2] [--steps 100]

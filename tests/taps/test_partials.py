@@ -86,7 +86,7 @@ def test_many_keys_in_a_scan():
 @pytest.mark.slow
 def test_devices_exchange_nothing_in_a_loop(kind):
     kinds = (AxisType.Auto if kind == "shard_map" else kind,) * 2
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=kinds)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=kinds, devices=jax.devices("cpu")[:4])
     cut = P(("a", "b")) if kind == AxisType.Auto else P("a", "b")
 
     def layer(x):

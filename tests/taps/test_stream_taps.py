@@ -45,6 +45,21 @@ def test_a_seed_that_skips_a_branch_or_has_left_a_loop_does_not_report():
     assert sorted(seen) == [(0, 0, 1), (1, 0, 1), (1, 2, 2)]
 
 
+def test_a_report_has_the_layers_before_it_and_none_after_it():
+    def layers(x):
+        jax.lax.map(lambda x: jm.tap("x", x, jm.Sum(), by_iteration=True), x * jnp.arange(3))
+
+    def step(number):
+        layers(number)
+        reporter.stream_taps(number)
+        layers(100)
+
+    with jm.Reporter([memory := jm.writers.Memory()]) as reporter:
+        _, metrics = jax.jit(jm.collect(lambda: jax.lax.map(step, jnp.arange(1, 3))))(jm.Metrics())
+    assert [each.results["x"].tolist() for each in memory.records] == [[0, 1, 2], [0, 102, 204]]
+    assert jm.summarize(metrics)["x"].tolist() == [0, 100, 200]
+
+
 def test_a_reporter_that_never_met_a_collect_warns_when_it_closes():
     reporter = jm.Reporter([memory := jm.writers.Memory()])
     train(reporter, 1.0)
