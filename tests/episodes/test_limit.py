@@ -66,6 +66,65 @@ def test_an_abandoned_evaluation_does_not_spoil_the_next():
     assert jm.summarize(metrics)["return"] == 255
 
 
+def test_no_report_between_the_first_step_and_the_last_gives_a_number():
+    episodes = evaluation(limit=3)
+    metrics = jm.Metrics(episodes.metrics())
+    for start in (0, 10, 20):  # in the second stretch, neither environment begins or completes
+        episodes, finished = played(episodes, start, start + 10)
+        metrics = metrics.reset().extend(finished)
+        assert np.isnan(jm.summarize(metrics)["return"])
+
+
+@pytest.mark.parametrize("over", [jm.Mean(), jm.Window(2)])
+def test_unfinished_episodes_count_once_or_give_no_number(over):
+    episodes, finished = played(evaluation(), 0, 400)
+    metrics = jm.Metrics(episodes.metrics(over)).extend(finished)
+    twice = metrics.update(episodes.unfinished()).update(episodes.unfinished())
+    assert np.isnan(jm.summarize(twice)["return"])
+
+    episodes, later = played(episodes, 400, 800)
+    next_time = twice.reset().extend(finished).extend(later).update(episodes.unfinished())
+    assert jm.summarize(next_time)["return"] == 255
+
+
+def test_a_mask_of_the_users_and_groups_choose_among_all_the_episodes():
+    _, finished = played(evaluation(), 0, 800)
+    returns = finished["return"]
+    values = {"long": jm.Masked(returns, returns.value > 100), "return": returns}
+    tasks = np.tile([0, 1], (800, 1))
+    metrics = jm.Metrics({"long": jm.Mean(), "return": jm.By("task", jm.Mean(), 2)})
+    steps = values | {"task": tasks}
+    early = jm.summarize(metrics.extend(jax.tree.map(lambda x: x[:400], steps)))
+    assert np.isnan([early["long"], *early["return"]]).all()
+    results = jm.summarize(metrics.extend(steps))
+    assert (results["long"], *results["return"]) == (500, 10, 500)
+
+
+def test_tracked_seeds_each_wait_for_their_own_episodes():
+    class Corridor:
+        def reset(self, length):
+            return 0.0, (0, length)
+
+        def step(self, key, state, action):
+            time, length = state
+            return 0.0, ((time + 1) % length, length), 1.0, time + 1 == length, {}
+
+    env = jm.episodes.Tracked(Corridor(), limit=2)
+
+    def play(length):  # each environment stops by itself, so taps run in some lanes only
+        def step(carry):
+            return carry[0] + 1, env.step(None, carry[1], None)[1]
+
+        def goes_on(carry):
+            return (carry[0] < 9) & ~carry[1].episodes.complete
+
+        jax.lax.while_loop(goes_on, step, (0, env.reset(length)[1]))
+
+    seeds = jax.jit(jax.vmap(jm.collect(jax.vmap(play)), (None, 0)))
+    _, metrics = seeds(jm.Metrics(), jnp.array([[1, 4], [1, 5]]))
+    np.testing.assert_equal(jm.summarize(metrics)["episode"]["return"], [2.5, np.nan])
+
+
 def test_random_streams_on_several_devices():
     settings = {"autoreset": "next_step", "limit": 2}
 
