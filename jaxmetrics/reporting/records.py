@@ -1,7 +1,7 @@
 """Makes a record of each run's results at each step, with the rates at which totals grow."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,14 +46,14 @@ class RecordMaker:
         """A record for each seed and time of fetched readings, whose leading axes have `shape`."""
         ready, steps = Moment.now(), {name: np.broadcast_to(x, shape) for name, x in steps.items()}
         is_seed = [name == "seed" for name in request.axes if name != "device"]
-        records = []
+        records, results_at = [], results_by_index(readings)
         told_apart: dict[int, Identity] = {}
         for index in np.ndindex(shape):
             number, is_newest = 0, True
             for at, size, seed in zip(index, shape, is_seed, strict=True):
                 number = number * size + at if seed else number
                 is_newest &= seed or at == size - 1
-            results, own = results_at(readings, index), {n: x[index] for n, x in steps.items()}
+            results, own = results_at(index), {n: x[index] for n, x in steps.items()}
             if runs[number].is_numbered and number not in told_apart:
                 step = step_of(results, request, own)
                 told_apart[number] = self.collisions.in_call(request.curves, runs[number], step)
@@ -84,9 +84,12 @@ class RecordMaker:
         )
 
 
-def results_at(readings: Any, index: Any) -> Flat:
-    """The results at one index of fetched readings."""
-    return to_results(readings if index == () else jax.tree.map(lambda x: x[index], readings))
+def results_by_index(readings: Any) -> Callable[[Any], Flat]:
+    """A function that gives the results at one index of fetched readings, such as a seed's."""
+    arrays, structure = jax.tree.flatten(readings)
+    return lambda index: to_results(
+        readings if index == () else jax.tree.unflatten(structure, [x[index] for x in arrays])
+    )
 
 
 def step_of(results: Flat, request: Request, steps: Mapping[str, Any]) -> int:

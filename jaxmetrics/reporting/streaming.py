@@ -116,9 +116,9 @@ class Streams:
     ) -> None:
         self._pipeline.check_usable()
         sent, ready = jax.tree.map(np.array, sent), records.Moment.now()
-        made = []
+        made, results_at = [], records.results_by_index(sent.readings)
         for index, identity in self._due(sent, run, config, is_mapped and sent.run is None).items():
-            results = records.results_at(sent.readings, index)
+            results = results_at(index)
             own = steps | {name: x[index] for name, x in sent.steps.items()}
             step = records.step_of(results, request, own)
             if sent.device is not None:
