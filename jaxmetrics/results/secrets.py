@@ -13,7 +13,7 @@ REDACTED = "REDACTED"  # needs no escaping in a folder's name or a URL
 
 _SERVICES = "wandb|comet|neptune|mlflow|databricks|openai|anthropic|aws|azure|github|slack|kaggle"
 # A bare `token` is also a model's setting, as in `token="cls"` or `token="<|endoftext|>"`.
-_PLAIN_TOKEN = r"[<\[{]|\w{0,5}(?!\w|[.~+/=:-]\w)"
+_PLAIN_TOKEN = r"[<\[{]|\w{0,5}(?![^\s,;'\")])"
 _NO_PLAIN_TOKEN = rf"(?!['\"]?\ ?(?:[=:]|%3D)\ ?+['\"]?+(?:{_PLAIN_TOKEN}))"
 _NAME = rf"""(?:
     pass(?:word|wd|phrase)s? | (?:db|smtp|mysql)[_./-]?(?:pass|pwd) | secrets? | credentials?

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import csv
 import io
+import itertools
 import json
 import random
 
@@ -117,6 +118,27 @@ def test_rerun_replaces_the_place_of_a_nan_and_the_copies_for_other_axes(name, t
     assert not [key for key in found if key.startswith("_")]
     assert np.array(found["vs_frames/h/mean"]).tolist() == [[100, 200], [1, 1]]
     assert np.array(found["vs_frames/kept"]).tolist() == [[100, 200, 300], [5, 5, 5]]
+
+
+def test_rerun_that_dies_at_any_point_of_a_rewrite_loses_nothing(name, tmp_path, monkeypatch):  # noqa: F811
+    replace = storage.replace
+    for last in range(1, 6):
+        folder, calls = tmp_path / str(last), itertools.count(1)
+        for steps in ([0, 1], [2, 3]):  # two event files
+            job(folder, steps, names=[name], loss=1, other=5)
+
+        def dying(file, chunks, calls=calls, last=last, **options):
+            if next(calls) >= last:
+                raise OSError("killed")
+            replace(file, chunks, **options)
+
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(storage, "replace", dying)
+            job(folder, [1], names=[name], loss=2)
+        job(folder, [1], names=[name], loss=3)
+        others = [(step, 5) for step in range(4)]
+        assert READERS[name](folder) == {"loss": [(0, 1), (1, 3)], "other": others}
+        assert set(superseded(name, folder)["loss"]) == {(1, 1), (2, 1), (3, 1), (1, 2)}
 
 
 def test_job_that_goes_backwards_keeps_its_own_values(name, tmp_path):  # noqa: F811

@@ -80,7 +80,7 @@ def test_secrets_known_by_their_looks_or_their_flag():
     expected = {"note": f"use {REDACTED}", "bot_token": REDACTED, "argv": ["--api-key", REDACTED]}
     assert without_secrets(config) == expected
     assert without_secrets(f"sk-proj-{token} https://{'a1' * 20}@host").count(REDACTED) == 2
-    assert without_secrets({"token": "xoxb-12-abcdef"}) == {"token": REDACTED}
+    assert without_secrets({"token": "xo--12-abcdef"}) == {"token": REDACTED}
     assert without_secrets("amqp://me:a/b@c@host").count("a/b") == 0
 
 
