@@ -8,7 +8,7 @@ loop over the layers has ended.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmetrics.core.axes import automatic_shards, compiled, vmap_over
+from jaxmetrics.core.exact import Tree
 from jaxmetrics.engine import kernels
 from jaxmetrics.engine.feeds import Feed, prepared
 from jaxmetrics.engine.packing import WORDS, Arrays
@@ -31,7 +32,9 @@ class _Cut(NamedTuple):
 def measure(recipe: Recipe, feeds: Sequence[Feed]) -> Arrays:
     """A row for each feed, after a leading axis for each of the value's axes that was cut."""
     cuts = _cuts(recipe, feeds[0])
-    return _in_blocks(recipe, cuts, feeds) if cuts else kernels.measure(recipe, False, feeds)
+    if cuts or jax.sharding.get_abstract_mesh().explicit_axes:
+        return _in_blocks(recipe, cuts, feeds)
+    return kernels.measure(recipe, False, feeds)
 
 
 def gathered(rows: Arrays) -> Arrays:
@@ -40,6 +43,14 @@ def gathered(rows: Arrays) -> Arrays:
     if not mesh.are_all_axes_auto:
         return rows
     return jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
+
+
+def on_auto_axes(function: Callable[..., Tree], spec: PartitionSpec) -> Callable[..., Tree]:
+    """Under a `vmap` over an Explicit axis, JAX can neither index constants nor stack them."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return (
+        jax.sharding.auto_axes(function, axes=explicit, out_sharding=spec) if explicit else function
+    )
 
 
 def _cuts(recipe: Recipe, feed: Feed) -> tuple[_Cut, ...]:
@@ -77,9 +88,5 @@ def _in_blocks(recipe: Recipe, cuts: tuple[_Cut, ...], feeds: Sequence[Feed]) ->
         one_block = functools.partial(kernels.measure, recipe, False)
         return vmap_over(one_block, len(cuts))([in_blocks(feed) for feed in feeds])
 
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(feeds))
-    explicit = next((mesh.explicit_axes for mesh in meshes if mesh.explicit_axes), None)
-    if explicit:
-        spec = PartitionSpec(*(each.explicit for each in cuts))
-        measure_each = jax.sharding.auto_axes(measure_each, axes=explicit, out_sharding=spec)
-    return measure_each(jax.lax.stop_gradient(feeds))
+    spec = PartitionSpec(*(each.explicit for each in cuts))
+    return on_auto_axes(measure_each, spec)(jax.lax.stop_gradient(feeds))

@@ -99,7 +99,8 @@ class Place(NamedTuple):
 
 
 def earliest(
-    seen: Sequence[tuple[Sequence[Place], jax.Array]],
+    taps: Sequence[Sequence[Place]],
+    saw: Sequence[jax.Array],
     call: Count,
     clock: jax.Array,
     around: Sequence[jax.Array],
@@ -107,15 +108,16 @@ def earliest(
     """What to feed to `PLACE`: where a stretch of the program first saw a non-finite value.
 
     Args:
-        seen: Sets of taps, each with flags shaped `[*loops, taps]` for where they saw one.
+        taps: Those of the stretch, in sets that have as many iterations.
+        saw: For each set, flags shaped `[*loops, taps]` for where they saw such a value.
         call: The number of earlier calls.
         clock: The number of taps in this call before the stretch.
         around: The index of each loop around the stretch.
     """
-    places = [place for each, _ in seen for place in each]
+    places = [place for each in taps for place in each]
     by_name = sorted(range(len(places)), key=places.__getitem__)  # which decides a tie
     places = [places[at] for at in by_name]
-    delays = jnp.concatenate([_delays(*each) for each in seen])[np.array(by_name)]
+    delays = jnp.concatenate(list(map(_delays, taps, saw)))[np.array(by_name)]
     times = delays + np.array([place.start for place in places], np.int32)
     winner = times.argmin()
 

@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -110,6 +111,22 @@ def test_devices_exchange_nothing_in_a_loop(kind):
     np.testing.assert_allclose(found["summary"]["std"], np.nanstd(layers, (1, 2)), rtol=1e-6)
     assert found["bins"].tolist() == np.bincount(np.digitize(layers[layers > -1], EDGES)).tolist()
     assert found["_first_nonfinite"] == {"key": "summary", "call": 0, "loop": [0]}
+
+
+@pytest.mark.slow
+def test_seeds_on_an_explicit_mesh_axis():
+    def row(x):
+        jm.tap("pooled", {"x": x, "ones": jnp.ones(2)})
+        jm.tap("layers", x, by_iteration=True)
+
+    x = np.arange(24.0).reshape(4, 3, 2)
+    x[1, 2, 0] = np.nan
+    seeds = jax.vmap(jm.collect(lambda x: lax.map(row, x), locate=True), (None, 0))
+    with jax.set_mesh(jax.make_mesh((4,), ("seed",), devices=jax.devices("cpu")[:4])):
+        found = jm.summarize(jax.jit(seeds)(jm.Metrics(), jax.device_put(x, P("seed")))[1])
+    np.testing.assert_allclose(found["pooled"]["x"], np.nanmean(x, (1, 2)))
+    np.testing.assert_allclose(found["layers"], np.nanmean(x, 2))
+    assert found["_first_nonfinite"]["loop"].tolist() == [None, [2], None, None]
 
 
 def test_a_state_with_leading_axes_is_refused():

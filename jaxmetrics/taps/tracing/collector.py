@@ -11,6 +11,7 @@ Keys whose ticks have an order are updated at once, wherever they are. They leav
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
@@ -22,7 +23,7 @@ from flax import struct
 from jax.extend.core import JaxprEqn
 
 from jaxmetrics.core.exact import Count, select
-from jaxmetrics.engine import first_nonfinite, partials, subsets
+from jaxmetrics.engine import blocks, first_nonfinite, partials, subsets
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.first_nonfinite import Loop, Place
 from jaxmetrics.engine.group import MOST_STACKED
@@ -239,8 +240,11 @@ class Collector(Visitor):
         found = partials.joined(last.left.partials)
         metrics, clock = partials.merged(last.metrics, found), last.clock
         if last.call is not None and clock is not None:
-            seen = [([x.place for x in each.ticks], each.saw_nonfinite()) for each in found]
-            place = first_nonfinite.earliest(seen, last.call, clock, last.loop)
+            taps = [[tick.place for tick in each.ticks] for each in found]
+            earliest = blocks.on_auto_axes(
+                functools.partial(first_nonfinite.earliest, taps), jax.P()
+            )
+            place = earliest([each.saw_nonfinite() for each in found], last.call, clock, last.loop)
             metrics = metrics.update({first_nonfinite.PLACE: place})
             clock += np.uint32(last.left.taps)
         return last.replace_with(metrics=metrics, clock=clock, left=Left())
