@@ -112,11 +112,6 @@ def scatters(device: jax.Device) -> list[list[str]]:
     return rows
 
 
-def rollout(device: jax.Device) -> str:
-    steps = [jax.ShapeDtypeStruct((128, 1024), dtype) for dtype in ("float32", bool)]
-    return launches(device, jm.Episodes.rollout, jm.Episodes(1024, autoreset="same_step"), *steps)
-
-
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
@@ -134,6 +129,6 @@ def main() -> None:
     timing.show("Kernels in an update: compiled for an H100, not run", header, kernels(device))
     header = ["Metric", "Scatters", "Fewest cells", "Temporaries"]
     timing.show("Scatters of 10^8 values: compiled for an H100, not run", header, scatters(device))
-    print(f"Episodes.rollout, 128 steps of 1,024 environments: {rollout(device)}")
+    importlib.import_module("rollouts").report_launches(device)  # its import starts JAX
     tapped_programs.report(targets["H100"])
     h100_catalogue.check(device)
