@@ -53,7 +53,7 @@ class Skipped:
     """The number of non-finite observations, which the first pass over a batch finds on its way."""
 
     count: Count | None = None
-    earlier: Array | None = None  # how many were left out before, unless `count` has those too
+    earlier: Array | Count | None = None  # how many were left out before, and are not in `count`
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
 
     @property
@@ -64,6 +64,19 @@ class Skipped:
     def offer(self, count: Count | None) -> None:
         if self.is_wanted:
             self.count = count
+
+    def for_the_first_pass(self) -> Array | None:
+        """Hands over `earlier`. That saves an accelerator a kernel, but would slow a CPU down."""
+        if self.earlier is None or not self.is_wanted:
+            return None
+        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+        handed_over, self.earlier = jax.lax.platform_dependent(
+            self.earlier,
+            exact_sum(self.earlier),
+            cpu=lambda each, total: (zeros(each), total),
+            default=lambda each, total: (each, zeros(total)),
+        )
+        return handed_over
 
 
 @functools.partial(
@@ -272,9 +285,8 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     shape = shape_of(batch._raw_values)
     weights = batch._raw_weights if terms.sums or terms.squares else None
     earlier = None
-    # To sum those in this pass saves a kernel. With no mask, the valid ones would be miscounted.
-    if codes is None and batch._wanted and batch._skipped and batch._skipped.is_wanted:
-        earlier, batch._skipped.earlier = batch._skipped.earlier, None
+    if codes is None and batch._wanted and batch._skipped:  # with no mask, `valid` would be wrong
+        earlier = batch._skipped.for_the_first_pass()
     arrays = batch._raw_values, weights, batch._wanted, batch._checked, earlier
     operands = functools.partial(operands_of, terms)
     for_gpu = functools.partial(operands, in_words=math.prod(shape) > _MOST_MASKED_BY_BOOLS)
