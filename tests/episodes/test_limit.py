@@ -100,6 +100,16 @@ def test_a_mask_of_the_users_and_groups_choose_among_all_the_episodes():
     assert (results["long"], *results["return"]) == (500, 10, 500)
 
 
+def test_a_reward_with_axes_of_its_own():
+    reward = np.arange(6.0).reshape(2, 3)
+    episodes = jm.Episodes(2, autoreset="same_step", reward=reward, limit=1)
+    episodes, finished = episodes.step(np.stack([reward, 3 * reward]), np.array([True, False]))
+    metrics = jm.Metrics(episodes.metrics()).update(finished)
+    assert np.isnan(jm.summarize(metrics)["return"]).all()
+    cut = jm.summarize(metrics.update(episodes.unfinished()))
+    np.testing.assert_array_equal(cut["return"], 2 * reward)
+
+
 def test_tracked_seeds_each_wait_for_their_own_episodes():
     class Corridor:
         def reset(self, length):
