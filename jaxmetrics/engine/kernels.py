@@ -87,8 +87,8 @@ def _each_row(
             feeds = [dataclasses.replace(feed, awaited=()) for feed in feeds]
         ready = [prepared(recipe.metric, over_time, feed) for feed in feeds]
         if len(ready) == 1:
-            row = one_key(*jax.tree.map(lambda array: array[0], (arrays, awaited)), ready[0])
-            return jax.tree.map(lambda array: array[None], row)
+            row, awaited = jax.tree.map(lambda array: array[0], (arrays, awaited))
+            return jax.tree.map(lambda array: array[None], one_key(row, awaited, ready[0]))
         return jax.vmap(one_key)(arrays, awaited, stacked(ready))
 
     return wherever_sharded(all_keys, arrays, jax.lax.stop_gradient(feeds))
