@@ -287,13 +287,14 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     earlier = None
     if codes is None and batch._wanted and batch._skipped:  # with no mask, `valid` would be wrong
         earlier = batch._skipped.for_the_first_pass()
+    # `operands_of` masks these inside the pass, and says what each is.
     arrays = batch._raw_values, weights, batch._wanted, batch._checked, earlier
-    operands = functools.partial(operands_of, terms)
-    for_gpu = functools.partial(operands, in_words=math.prod(shape) > _MOST_MASKED_BY_BOOLS)
+    elementwise = functools.partial(operands_of, terms)
+    for_gpu = functools.partial(elementwise, in_words=math.prod(shape) > _MOST_MASKED_BY_BOOLS)
 
     def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
         is_needed = any(terms) or batch._checked or batch._wanted
-        found = reduce_all(operands, arrays, axes, for_gpu) if is_needed else operands(arrays)
+        found = reduce_all(elementwise, arrays, axes, for_gpu) if is_needed else elementwise(arrays)
         skipped = found.counts.pop("skipped", Count.of(0))
         found.counts.setdefault("valid", Count.of(size) - skipped)
         return found, exact_sum(skipped) if skipped.shape else skipped
@@ -309,7 +310,7 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
         partial = jax.tree.map(lambda x: jnp.broadcast_to(x, codes.shape), partial)
         found = reduce_groups(partial, codes, groups)
     else:
-        found, skipped = _by_element(batch, operands(arrays), codes.reshape(shape), groups)
+        found, skipped = _by_element(batch, elementwise(arrays), codes.reshape(shape), groups)
     if batch._skipped:
         batch._skipped.offer(skipped)
     count, weight = found.counts["valid"], found.sums.get("weight")

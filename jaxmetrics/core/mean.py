@@ -64,7 +64,7 @@ class Mean(Unordered):
     def init(self) -> Quotient:
         return Quotient.zero()
 
-    def measure(self, batch: Batch) -> Quotient:
+    def measure(self, batch: Batch) -> Quotient:  # `Unordered.update` merges this into the state
         return Quotient.of(batch.reduce(sums=[itself]))
 
     def merge(self, a: Quotient, b: Quotient) -> Quotient:

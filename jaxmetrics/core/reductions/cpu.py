@@ -55,6 +55,7 @@ def _maximum(floats: jax.Array) -> Strand:
 
 
 def _one_pass(strands: Sequence[Strand], axes: Axes) -> list[jax.Array]:
+    """The sum itself: one loop, in which each strand is combined by its own `step`."""
     # XLA would make a plain reduction of one with a single live result, so zeros go along.
     zeros = strands[0]._replace(array=jnp.zeros_like(strands[0].array, np.int32), step=lax.add)
     arrays, starts, combine = reducer([*strands, zeros._replace(start=0)])

@@ -49,6 +49,7 @@ def side_by_side(features: int) -> Iterator[None]:
 
 
 def reduce_all(operands: Operands, axes: Axes) -> Operands:
+    """The sum itself: one `lax.reduce`, in which each strand is combined by its own `step`."""
     shape = jax.tree.leaves(operands)[0].shape
     axes = axes or tuple(range(len(shape)))
     if _FEATURES.get() * math.prod(shape[max(axes, default=0) + 1 :]) > 1:

@@ -47,7 +47,10 @@ class Squares(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Arrays of one shape to reduce, or what they reduce to. Each field is any pytree of them."""
+    """Arrays of one shape to reduce, sorted by how. Each field is any pytree of them.
+
+    It also holds the functions that make those arrays, and what the arrays reduce to.
+    """
 
     sums: Any = ()  # floats or totals, which give a Total
     counts: Any = ()  # bools, integers or counts, which give a Count
