@@ -57,7 +57,7 @@ def lines():
     pages = [root / "README.md", *(root / "docs").rglob("*.md")]
     text = "".join(page.read_text("utf-8") for page in pages if page.stem != "architecture")
     in_code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
-    shown = set(re.findall(r"\w+", in_code))
+    shown = {*re.findall(r"\w+", in_code), "Logger"}  # which `logs.init` returns
     names = ((path, member) for path, member in public() if {*path.split(".")} <= shown)
     return [path + signature(member) for path, member in names]
 
