@@ -27,7 +27,14 @@ def applied(update: Callable, grads: Any, old: Any, new: Any) -> tuple[Any, list
         grads = jax.tree.map(accumulated, grads, old.acc_grads)
         flags.append(new.gradient_step != old.gradient_step)
         old = old.inner_opt_state
-    parts = jax.tree.leaves(old, is_leaf=lambda node: isinstance(node, optax.MultiStepsState))
+    accumulators = optax.MultiStepsState, optax.ApplyEvery
+    parts = jax.tree.leaves(old, is_leaf=lambda node: isinstance(node, accumulators))
+    if any(isinstance(part, optax.ApplyEvery) for part in parts):
+        raise ValueError(
+            "watch cannot see the accumulated gradient of apply_every, and would average in the "
+            "steps that apply nothing. Use watch(MultiSteps(optimizer, k)), or watch what comes "
+            "before it, as in chain(watch(optimizer), apply_every(k))."
+        )
     if any(isinstance(part, optax.MultiStepsState) for part in parts):
         raise ValueError(
             "watch cannot see the accumulated gradient of a MultiSteps inside another "

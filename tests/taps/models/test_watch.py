@@ -244,6 +244,8 @@ def test_an_accumulation_that_cannot_be_seen_is_refused():
     hidden = optax.apply_if_finite(optax.MultiSteps(optax.sgd(0.1), 4), 1)
     with pytest.raises(ValueError, match=r"watch\(MultiSteps"):
         watched(jm.watch(hidden), jnp.ones(2))
+    with pytest.raises(ValueError, match=r"chain\(watch\(optimizer\), apply_every"):
+        watched(jm.watch(optax.chain(optax.sgd(0.1), optax.apply_every(4))), jnp.ones(2))
 
 
 @pytest.mark.slow
