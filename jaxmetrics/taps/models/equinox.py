@@ -19,6 +19,12 @@ def is_state(node: Any) -> bool:
     return isinstance(node, eqx.nn.State) or copies.original(type(node)) is not type(node)
 
 
+def is_model(node: Any) -> bool:
+    """Whether it is a module with parameters, and no mere container or transformed function."""
+    is_module = isinstance(node, eqx.Module) and callable(node)
+    return is_module and any(map(eqx.is_inexact_array, jax.tree.leaves(node)))
+
+
 def call(model: eqx.Module, method: str, args: tuple, kwargs: dict) -> Any:
     copy = _retyped(model, lambda cls, at: copies.reporting(cls, at, eqx.Module, jax.tree.leaves))
     result = getattr(copy, method)(*args, **kwargs)

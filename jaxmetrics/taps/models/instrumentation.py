@@ -15,7 +15,7 @@ from jaxmetrics.core import keys, patterns
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.engine.values import as_flags, as_numbers
 from jaxmetrics.stats.magnitude import Magnitude
-from jaxmetrics.taps.models import copies
+from jaxmetrics.taps.models import copies, unseen
 from jaxmetrics.taps.models.recording import Recorder
 from jaxmetrics.taps.primitives import collecting
 from jaxmetrics.taps.taps import has_sources, several_keys
@@ -64,8 +64,8 @@ def instrument(
         A function with the same arguments and results. Outside `collect` it only calls `model`.
 
     Raises:
-        ValueError: While `collect` traces, if no module is called, or if a pattern or the mask
-            fits none.
+        ValueError: While `collect` traces, if no module is called, if a pattern or the mask fits
+            none, or if a module would be missed or different layers would share an element.
 
     Example:
         >>> from flax import nnx
@@ -119,7 +119,13 @@ def _called(model: Any, recorder: Recorder, args: tuple, kwargs: dict) -> Any:
                         "stack two into one tree while it runs. Stack them when it is made."
                     )
                 raise
-    return model(*args, **kwargs)
+    result = model(*args, **kwargs)
+    frameworks = list(_in_use("flax.nnx", "equinox"))
+    if frameworks and recorder.called and recorder.include == ("**",):
+        unseen.refuse_modules(
+            model, (args, kwargs), lambda node: any(x.is_model(node) for x in frameworks)
+        )
+    return result
 
 
 def _name_of(method: Any) -> str:

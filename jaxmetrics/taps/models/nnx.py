@@ -20,6 +20,14 @@ def is_state(node: Any) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
+def is_model(node: Any) -> bool:
+    """Whether it is a module, or the graph from which `nnx.merge` makes one."""
+    if isinstance(node, nnx.GraphDef):
+        types = (getattr(each, "type", None) for each in node.nodes)
+        return any(isinstance(x, type) and issubclass(x, nnx.Module) for x in types)
+    return isinstance(node, nnx.Module)
+
+
 def call(model: nnx.Module, method: str, args: tuple, kwargs: dict) -> Any:
     made: dict[int, Any] = {}  # by the `id` of the original
     originals: dict[int, Any] = {}  # by the `id` of the copy

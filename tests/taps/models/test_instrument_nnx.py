@@ -1,8 +1,10 @@
 """`instrument` on nnx models, which change in place."""
 
 import concurrent.futures
+import functools
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +72,31 @@ def test_nnx_modules_inside_linen_are_remarked():
     model = nnx.bridge.to_linen(nnx.Linear, 3, 2)
     with pytest.warns(UserWarning, match="cannot see the nnx modules"):
         tapped(jm.instrument(model.apply), jax.eval_shape(model.init, KEY, X), X)
+
+
+def test_a_function_that_also_holds_nnx_or_equinox_modules_is_refused():
+    dense, linear = nn.Dense(3), nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    params, (graph, state) = dense.init(KEY, X), nnx.split(linear)
+
+    def then(other, x):
+        return other(dense.apply(params, x))
+
+    class Agent:
+        def __init__(self):
+            self.parts = {1: linear, "unsortable": None}
+
+        def act(self, x):
+            return then(self.parts[1], x)
+
+    for function in [
+        lambda x: then(linear, x),
+        jax.jit(lambda x: then(nnx.merge(graph, state), x)),
+        functools.partial(then, eqx.nn.Linear(4, 4, use_bias=False, key=KEY)),
+        Agent().act,
+    ]:
+        with pytest.raises(ValueError, match="Instrument each model on its own"):
+            tapped(jm.instrument(function, metric=MAX), X)
+    with pytest.raises(ValueError, match="calls of the Linear"):
+        tapped(lambda x: jm.instrument(then, metric=MAX)(linear, x), X)
+    squash = eqx.filter_jit(jnp.tanh)
+    assert tapped(jm.instrument(lambda x: then(squash, x), metric=MAX), X) == {"output": ()}
