@@ -102,3 +102,8 @@ class Parameters(ModuleTap):
 
     def without(self, is_dropped: Callable[[str], bool]) -> None:
         return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Start(Parameters):
+    """Logs nothing. It shows where a call of an instrumented model begins."""

@@ -14,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxmetrics.core import keys, patterns
 from jaxmetrics.core.metric import Metric
-from jaxmetrics.taps.models.module_taps import ModuleTap, Output, Padding, Parameters
+from jaxmetrics.taps.models.module_taps import ModuleTap, Output, Padding, Parameters, Start
 from jaxmetrics.taps.models.trees import replaced
 from jaxmetrics.taps.primitives import bind_tap, bind_tap_grad
 from jaxmetrics.taps.taps import callers_line
@@ -58,6 +58,7 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._trace = get_opaque_trace_state()
+        bind_tap(Start(self.key, (), lambda *_: {}, self._line, model=self.key), [])
         with self._contexts:
             token = recorders.set((*recorders.get(), self))
             self._contexts.callback(recorders.reset, token)
