@@ -141,6 +141,7 @@ def main() -> None:
     header = ["Step", "Time by hand", "Collected", "Compile by hand", "Collected"]
     timing.show("Collected steps, as ratios to a state threaded by hand", header, rows)
     print("Outside collect, the program's text is the same as with no taps.")
-    rows = [unrolled(taps, shape) for shape in ((8, 16, 128), (16, 64, 128)) for taps in (100, 800)]
+    # Values of up to 2^16 elements share their kernels, and larger ones do not.
+    rows = [unrolled(taps, shape) for shape in ((8, 64, 128), (16, 64, 128)) for taps in (100, 800)]
     header = ["Taps", "Shape", "Plain jnp", "Collected", "Ratio"]
     timing.show("Compiling unrolled layers, with locate", header, rows)

@@ -59,11 +59,13 @@ def _cuts(recipe: Recipe, feed: Feed) -> tuple[_Cut, ...]:
     if not isinstance(largest, jax.Array) or 0 in shape:
         return ()
     sharding, cuts = jax.typeof(largest).sharding, []
+    is_cpu = getattr(sharding.mesh.abstract_device, "device_kind", None) == "cpu"
     for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
         explicit = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
-        # JAX does not say which axis the compiler will shard, but most often it is the first. To
-        # cut a later one in vain would leave a GPU to gather each block's elements from all over.
-        count = math.gcd(size, explicit * (1 if axis else automatic_shards(largest)))
+        # JAX does not say which axis the compiler will shard, but most often it is the first. Only
+        # a CPU can also cut the last in vain: a GPU is slow to pick out such blocks' elements.
+        is_guessed = axis == 0 or (axis == len(shape) - 1 and is_cpu)
+        count = math.gcd(size, explicit * (automatic_shards(largest) if is_guessed else 1))
         if count > 1 and count % explicit == 0:
             cuts.append(_Cut(axis, count, names))
     return tuple(cuts)

@@ -41,7 +41,7 @@ def in_numpy(ticks):
 
 
 # Both sides of the most iterations that are stacked, and of the largest value that is.
-@pytest.mark.parametrize(("outer", "layers", "rows"), [(2, 3, 4097), (64, 4, 2), (3, 257, 2)])
+@pytest.mark.parametrize(("outer", "layers", "rows"), [(2, 3, 2**14 + 1), (64, 4, 2), (3, 257, 2)])
 @pytest.mark.slow
 def test_pooled_and_layered_taps_against_numpy(outer, layers, rows):
     random = np.random.default_rng(rows + layers)
@@ -88,7 +88,7 @@ def test_many_keys_in_a_scan():
 def test_devices_exchange_nothing_in_a_loop(kind):
     kinds = (AxisType.Auto if kind == "shard_map" else kind,) * 2
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=kinds, devices=jax.devices("cpu")[:4])
-    cut = P(("a", "b")) if kind == AxisType.Auto else P("a", "b")
+    cut = P("a", "b")
 
     def layer(x):
         jm.tap("summary", x, jm.Summary(), by_iteration=True)

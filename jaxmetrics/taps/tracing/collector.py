@@ -38,6 +38,8 @@ from jaxmetrics.taps.tracing.search import Site
 
 _OPEN = {"jit", "closed_call", "core_call", "call", "remat2", "scan", "shard_map"}
 _MOST_STACKED_TICKS, _MOST_STACKED_BYTES = 256, 2**26  # of one tap, and of all in an equation
+# Elements of a value that is cheaper to copy than to give kernels of its own, and of all such.
+_SMALL_VALUE, _MOST_WAITING = 2**16, 2**21
 _WHILE_LENGTH = 1024  # iterations, within which devices that leave a loop early keep one clock
 
 
@@ -207,7 +209,9 @@ class Collector(Visitor):
 
         new = [waiting(reader) for reader in tap.readers(self.metrics)]
         in_order = {each.tick.key for each in new if each.recipe is None}
-        old = self._measured() if any(x.tick.key in in_order for x in self.waiting) else self
+        is_repeat = any(each.tick.key in in_order for each in self.waiting)
+        is_full = sum(each.feed.size for each in self.waiting) >= _MOST_WAITING
+        old = self._measured() if is_repeat or is_full else self
         later = tuple(each for each in new if _can_wait(each.feed))
         now = tuple(each for each in new if not _can_wait(each.feed))
         done = old.replace_with(waiting=now)._measured()
@@ -217,7 +221,7 @@ class Collector(Visitor):
         """The collector with no value waiting."""
         alike: dict[tuple, dict[Tick, Feed]] = collections.defaultdict(dict)
         for tick, feed, recipe, apart in self.waiting:
-            kind = feed.signature if feed.size <= MOST_STACKED else tick
+            kind = feed.signature if feed.size <= _SMALL_VALUE else tick
             alike[(recipe, apart, kind) if recipe else (None, (), None)][tick] = feed
         metrics, found = self.metrics, list(self.left.partials)
         for (recipe, apart, _), feeds in alike.items():
@@ -231,10 +235,14 @@ class Collector(Visitor):
 
     def _merged(self) -> Self:
         """The collector with nothing left."""
-        # A value that is its key's only one here goes straight into the state, which is quicker.
         counts = collections.Counter(each.tick.key for each in self.waiting)
-        waiting = (x._replace(recipe=None) if counts[x.tick.key] == 1 else x for x in self.waiting)
-        last = self.replace_with(waiting=tuple(waiting))._measured()
+
+        def at_once(each: _Waiting) -> _Waiting:
+            """A tiny value that is its key's only one goes into the state sooner with no detour."""
+            is_direct = counts[each.tick.key] == 1 and each.feed.size <= MOST_STACKED
+            return each._replace(recipe=None) if is_direct else each
+
+        last = self.replace_with(waiting=tuple(map(at_once, self.waiting)))._measured()
         if not last.left.partials:
             return last.replace_with(left=Left())
         found = partials.joined(last.left.partials)
@@ -253,7 +261,7 @@ class Collector(Visitor):
 def _can_wait(feed: Feed) -> bool:
     """Outside `jit`, an array that waited might be donated meanwhile."""
     arrays = (leaf for leaf in jax.tree.leaves(feed) if isinstance(leaf, jax.Array))
-    return feed.size <= MOST_STACKED and all(isinstance(x, jax.core.Tracer) for x in arrays)
+    return feed.size <= _SMALL_VALUE and all(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def _repeats(site: Site) -> int:
