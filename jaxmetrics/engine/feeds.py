@@ -23,6 +23,7 @@ from flax import struct
 from jaxmetrics.core.exact import Array, Count, float_dtype
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric, Prepared, resolve
+from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.engine.packing import stack
 
 MaskedCounts = tuple[tuple[Any, tuple[Any, ...]], ...]  # arrays of counts, each with its masks
@@ -155,7 +156,10 @@ def net_awaited(metric: Metric, feed: Feed) -> Array:
     """The sum of a checked feed's `awaited`, in the metric's shape. It wraps around below 0."""
     changes = sum(unmasked(feed.awaited), jnp.zeros(feed.shape, np.uint32))
     changes = changes[..., 0] if feed.form.rows else changes
-    return changes.sum(tuple(range(changes.ndim - len(metric.shape))), np.uint32)
+    total = exact_sum
+    for _ in metric.shape:
+        total = jax.vmap(total, in_axes=-1, out_axes=-1)
+    return total(changes).low
 
 
 def stacked(feeds: Sequence[Feed]) -> Feed:
