@@ -31,6 +31,12 @@ def _status(**options: Any) -> None:
     show(watcher, options["keys"], options["lower_is_better"])
 
 
+def _diagnose(**options: Any) -> None:
+    runs = _load(options | {"repeats": "mean"})
+    lines = [f"{run.name}: {finding.text}" for run in runs for finding in run.findings]
+    print(*map(printable, lines or ["No findings."]), sep="\n")
+
+
 def _html(out: str, **options: Any) -> None:
     if out == "-":
         sys.stdout.buffer.write(to_html(_load(options), **options).encode())
@@ -68,6 +74,7 @@ def _compare(**options: Any) -> None:
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "status": _status,
+    "diagnose": _diagnose,
     "html": _html,
     "plot": _plot,
     "compare": _compare,

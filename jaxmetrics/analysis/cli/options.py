@@ -12,6 +12,7 @@ def parser() -> argparse.ArgumentParser:
     commands = whole.add_subparsers(dest="command", required=True)
     for name, job, adders in [
         ("status", "show which runs are alive, have ended or have diverged", [_status, _direction]),
+        ("diagnose", "list what went wrong in runs, with the step and the layer", []),
         ("html", "make one page with the runs' status and curves", [_groups, _panels, _page]),
         ("plot", "draw the learning curves of runs", [_groups, _panels, _picture]),
         ("compare", "print a table of the runs' scores", [_groups, _scores, _direction]),

@@ -87,28 +87,31 @@ class Cells:
             empty = jnp.full(self.groups + 1, start, values.dtype)
             table = scatter(empty, self.codes[..., None], values, axes, mode="promise_in_bounds")
             return table[:-1, None]
-        rank = len(self.blocks)
+        # Each axis of tables adds a word to every index, and XLA stores shared indices.
+        tables_shape = tuple(blocks for blocks in self.blocks if blocks > 1)
+        rank, first = len(tables_shape), len(self.blocks) - 1
 
         # Left-out elements fall past the end, and cost no atomic. The wrapper hides them from
         # `checkify`, which would report them as the user's fault.
         @_unchecked
         def fill(codes: jax.Array, values: jax.Array) -> jax.Array:
             cells = codes.astype(np.int32) * self.lanes + _position(codes.shape, self.lanes)
-            of_blocks = tuple(range(rank - 1, 2 * rank - 1))
+            of_blocks = tuple(range(first, first + rank))
             axes = lax.ScatterDimensionNumbers((), (rank,), (rank,), tuple(range(rank)), of_blocks)
             with jax.enable_x64(True):  # which may be off again when `vmap` calls this
-                empty = jnp.full((*self.blocks, self.groups * self.lanes), start, values.dtype)
+                empty = jnp.full((*tables_shape, self.groups * self.lanes), start, values.dtype)
                 return scatter(empty, cells[..., None], values, axes, mode="drop")
 
         tables = fill(self._in_blocks(self.codes), self._in_blocks(values))
         return tables.reshape(*self.blocks, self.groups, self.lanes)
 
     def _in_blocks(self, array: jax.Array) -> jax.Array:
-        """Shaped `[..., *blocks, last]`, so that a GPU works on all blocks' tables at once."""
+        """Shaped `[..., *blocks, last]` without blocks of 1, to fill all tables at once."""
         sizes = zip(self.blocks, array.shape, strict=True)
         cut = array.reshape([n for blocks, size in sizes for n in (blocks, size // blocks)])
         *inner, last = range(1, cut.ndim, 2)
-        return cut.transpose(*inner, *range(0, cut.ndim, 2), last)
+        cut = cut.transpose(*inner, *range(0, cut.ndim, 2), last)
+        return cut.squeeze([len(inner) + at for at, n in enumerate(self.blocks) if n == 1])
 
 
 def _unchecked(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -228,3 +228,15 @@ def test_a_range_of_steps(tmp_path, monkeypatch, steps, last):
     assert main(["plot", str(folder), "--steps", steps, "--interval", "percentile"]) == 0
     first = 1 if steps.startswith(":") else 2
     assert figures[0].axes[0].lines[0].get_xdata().tolist() == list(range(first, last + 1))
+
+
+def test_diagnose_prints_whole_sentences(tmp_path, capsys):
+    for name, later in {"healthy": 3.0, "broken": 47.0}.items():
+        with jm.Reporter([jm.writers.Jsonl(tmp_path / name)]) as reporter:
+            for step in range(100):
+                reporter.write({"loss": 3.0 if step < 50 else later}, step)
+    assert main(["diagnose", str(tmp_path)]) == main(["diagnose", str(tmp_path / "healthy")]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "broken: loss rose from about 3 to 47 by step 57, and stayed up",
+        "No findings.",
+    ]
