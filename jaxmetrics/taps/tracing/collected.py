@@ -17,7 +17,7 @@ from jaxmetrics.engine.derived import Formulas
 from jaxmetrics.engine.metrics import Metrics, entries_of, locating, require_plain, with_entries
 from jaxmetrics.taps.primitives import refuse
 from jaxmetrics.taps.taps import Tap
-from jaxmetrics.taps.tracing import edits, guards, jaxprs, placements, search, self_check
+from jaxmetrics.taps.tracing import edits, guards, jaxprs, layers, placements, search, self_check
 from jaxmetrics.taps.tracing.collector import Collector
 from jaxmetrics.taps.tracing.interpreter import run
 from jaxmetrics.taps.tracing.jaxprs import Jaxpr
@@ -42,6 +42,7 @@ def collected_call(
     with made_pure(f, args, kwargs) as (call, finish):
         jaxpr, rebuild = jaxprs.trace(call)
         self_check.require()  # again, for the libraries that the function has imported
+        layers.refuse_shared_elements(jaxpr, skip)
         jaxpr = _finished(jaxpr, skip)
         sites = [site for site in search.logging_sites(jaxpr) if isinstance(site.tap, Tap)]
         metrics = _declared(metrics, sites)
