@@ -45,13 +45,18 @@ def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
     """The rank of labels that are all in range. With `lower_class_wins`, there are no ties."""
     bits, infinity = _bits(scores)
     labels = jnp.expand_dims(labels, -1)
-    order = _order(bits)
     own = _order(jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds"))
-    tests = [order > own, order == own]
-    if lower_class_wins:
-        tests = [(order > own) | ((order == own) & (_classes(scores) < labels))]
-    lowest, best, ahead, *tied = _over_classes(
-        (order, lax.min), (order, lax.max), *((test.astype(np.int32), lax.add) for test in tests)
+
+    def one_pass(order: Array) -> tuple[Array, ...]:
+        tests = [order > own, order == own]
+        if lower_class_wins:
+            tests = [(order > own) | ((order == own) & (_classes(scores) < labels))]
+        counts = ((test.astype(np.int32), lax.add) for test in tests)
+        lowest, best, *found = _over_classes((order, lax.min), (order, lax.max), *counts)
+        return lowest.astype(bits.dtype), best.astype(bits.dtype), *found
+
+    lowest, best, ahead, *tied = lax.platform_dependent(
+        cpu=lambda: one_pass(_order(bits)), default=lambda: one_pass(_order_in_words(bits))
     )
     # A negative NaN is alone in sorting below -inf.
     is_usable = (lowest >= -infinity) & (jnp.abs(best) < infinity)
@@ -113,6 +118,13 @@ def _bits(scores: Array) -> tuple[Array, Array]:
 def _order(bits: Array) -> Array:
     """Integers that compare as the floats do, with both zeros equal."""
     return jnp.where(bits < 0, np.array(np.iinfo(bits.dtype).min, bits.dtype) - bits, bits)
+
+
+def _order_in_words(bits: Array) -> Array:
+    """`_order` with no bool or 16-bit step, which XLA would store for a GPU as it is small."""
+    words = bits.astype(np.promote_types(bits.dtype, np.int32))
+    sign = words >> 8 * words.itemsize - 1
+    return ((words & np.iinfo(bits.dtype).max) ^ sign) - sign
 
 
 def _over_classes(*operands: tuple[Array, Callable[[Array, Array], Array]]) -> tuple[Array, ...]:

@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
+from jaxmetrics.stats.tasks import ranking
 from jaxmetrics.stats.tasks.ranking import chance_in_top, rank_of, top_class
 from tests.stats.tasks.cases import accuracy
 from tests.stats.tasks.together import scored, update
@@ -91,3 +92,11 @@ def test_a_sharded_vocabulary_is_not_sorted_gathered_or_copied(axis_type):
     exchanged = re.findall(r"\[([\d,]+)\]\S* (?:gather|all-gather|all-reduce)\(", program)
     assert max(math.prod(map(int, shape.split(","))) for shape in exchanged) <= 4 * labels.size
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes / 8
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+def test_an_accelerator_orders_scores_as_a_cpu_does(dtype):
+    every_half = np.arange(2**16).astype(np.uint16)
+    scores = every_half.view(jnp.bfloat16 if dtype is np.float32 else dtype).astype(dtype)
+    bits, _ = ranking._bits(jnp.asarray(scores))
+    np.testing.assert_array_equal(ranking._order_in_words(bits), ranking._order(bits))
