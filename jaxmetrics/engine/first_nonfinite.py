@@ -119,17 +119,23 @@ def earliest(
     places = [places[at] for at in by_name]
     delays = jnp.concatenate(list(map(_delays, taps, saw)))[np.array(by_name)]
     times = delays + np.array([place.start for place in places], np.int32)
-    winner = times.argmin()
+    is_winner = np.arange(len(places)) == times.argmin()
 
+    def of_winner(values: Array) -> jax.Array:
+        # Indexing would be plainer, but XLA's CPU back end can fail to compile it here.
+        flags = jnp.expand_dims(is_winner, range(1, values.ndim))
+        return jnp.where(flags, values, 0).sum(0, dtype=values.dtype)
+
+    time = of_winner(times)
     table = np.array([_loop_table(place.loops, len(around)) for place in places], np.int32)
-    outer_periods, periods, firsts = jnp.asarray(table)[winner].T
-    indices = abs(firsts - delays[winner] % outer_periods // periods)
+    outer_periods, periods, firsts = of_winner(table).T
+    indices = abs(firsts - of_winner(delays) % outer_periods // periods)
     indices = jnp.concatenate([*(each[None] for each in around), indices[len(around) :]])
     depths = jnp.array([min(len(around) + len(x.loops), _MOST_LOOPS) for x in places], np.uint32)
-    head = jnp.stack([call.high, call.low, clock + jnp.uint32(times[winner]), depths[winner]])
-    key = jnp.asarray(np.stack([_key_words(place.name) for place in places]))[winner]
+    head = jnp.stack([call.high, call.low, clock + jnp.uint32(time), of_winner(depths)])
+    key = of_winner(np.stack([_key_words(place.name) for place in places]))
     words = jnp.concatenate([head, indices[:_MOST_LOOPS].astype(np.uint32), key])
-    return jnp.where(times[winner] < _NO_DELAY, words, _NEVER)
+    return jnp.where(time < _NO_DELAY, words, _NEVER)
 
 
 def _delays(places: Sequence[Place], saw: jax.Array) -> jax.Array:

@@ -226,3 +226,26 @@ def test_either_precision_in_one_process_and_with_strict_promotion(x64):
         jax.numpy_rank_promotion("raise"),
     ):
         assert located(rows, broken((2, 0))) == {"key": "z", "call": 0, "loop": [2]}
+
+
+@pytest.mark.slow
+def test_a_short_reversed_scan_before_a_long_one():
+    """XLA's CPU back end could not compile this while the place was picked by indexing."""
+
+    def program(first, broken_from):
+        def value(t, size):
+            return jnp.where(t >= broken_from, NAN, jnp.sin(t * 1.0) + jnp.arange(size) % 2 * 0.25)
+
+        def layer(t, _):
+            jm.tap("wide", value(t, 20_000))
+            jm.tap("layer", value(t + 1, 2), jm.Sum(), by_iteration=True)
+            return t + 2, None
+
+        def step(t, _):
+            jm.tap("late", value(t, 2), jm.Sum())
+            return t + 1, None
+
+        jm.tap("early", value(first, 2), jm.Max())
+        return lax.scan(step, lax.scan(layer, first + 1, length=3, reverse=True)[0], length=300)
+
+    assert located(program, 0, 2) == {"key": "layer", "call": 0, "loop": [2]}
