@@ -8,8 +8,8 @@ not know.
 
 To add a kind, name it in `Kind` and describe it in `Record`. If a metric returns it, subclass
 `ResultType` here, as `Image` does, and export that from `jaxmetrics/protocol.py`. Then show it in
-`writers/render/charts.py` and `text.py`, and list it in `docs/reporting.md`. Until then it is shown,
-and always stored, as a plain array. Read `record.py` and `writable.py` next.
+`writers/render/charts.py` and `text.py`, and list it in `docs/reporting.md`. Until then it is
+shown, and always stored, as a plain array. Read `record.py` and `writable.py` next.
 """
 
 import dataclasses

@@ -45,9 +45,10 @@ def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
     """The rank of labels that are all in range. With `lower_class_wins`, there are no ties."""
     bits, infinity = _bits(scores)
     labels = jnp.expand_dims(labels, -1)
-    own = _order(jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds"))
+    picked = _order(jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds"))
 
     def one_pass(order: Array) -> tuple[Array, ...]:
+        own = picked.astype(order.dtype)
         tests = [order > own, order == own]
         if lower_class_wins:
             tests = [(order > own) | ((order == own) & (_classes(scores) < labels))]

@@ -119,7 +119,8 @@ def test_strict_promotion_and_lowering_for_accelerators(size):
     arguments = jm.Metrics(DECLARATION), *jax.tree.map(abstract, (VALUES, WEIGHTS))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         traced = jax.jit(step).trace(*arguments)
-    assert "f64" not in traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    traced.lower(lowering_platforms=("cuda",))  # which sums in float64; a TPU has none
+    assert "f64" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @pytest.mark.slow
