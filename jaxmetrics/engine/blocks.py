@@ -37,6 +37,14 @@ def measure(recipe: Recipe, feeds: Sequence[Feed]) -> Arrays:
     return kernels.measure(recipe, False, feeds)
 
 
+def most_blocks(kind: jax.core.ShapedArray) -> int:
+    """How many rows a value of this type may leave, on all devices together."""
+    mesh = kind.sharding.mesh
+    is_cut_twice = _is_cpu(mesh) and kind.ndim > 1
+    automatic = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return max(mesh.size, 1) * (math.gcd(kind.shape[-1], automatic) if is_cut_twice else 1)
+
+
 def gathered(rows: Arrays) -> Arrays:
     """The rows on every device. XLA would otherwise exchange them at each level of a merge."""
     mesh = jax.typeof(rows[WORDS]).sharding.mesh
@@ -53,18 +61,21 @@ def on_auto_axes(function: Callable[..., Tree], spec: PartitionSpec) -> Callable
     )
 
 
+def _is_cpu(mesh: jax.sharding.AbstractMesh) -> bool:
+    return getattr(mesh.abstract_device, "device_kind", None) == "cpu"
+
+
 def _cuts(recipe: Recipe, feed: Feed) -> tuple[_Cut, ...]:
     shape = feed.form.outer[: len(feed.form.outer) - len(recipe.metric.shape)]
     largest = max(jax.tree.leaves(feed.value), key=lambda array: array.size)
     if not isinstance(largest, jax.Array) or 0 in shape:
         return ()
     sharding, cuts = jax.typeof(largest).sharding, []
-    is_cpu = getattr(sharding.mesh.abstract_device, "device_kind", None) == "cpu"
     for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
         explicit = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
         # JAX does not say which axis the compiler will shard, but most often it is the first. Only
         # a CPU can also cut the last in vain: a GPU is slow to pick out such blocks' elements.
-        is_guessed = axis == 0 or (axis == len(shape) - 1 and is_cpu)
+        is_guessed = axis == 0 or (axis == len(shape) - 1 and _is_cpu(sharding.mesh))
         count = math.gcd(size, explicit * (automatic_shards(largest) if is_guessed else 1))
         if count > 1 and count % explicit == 0:
             cuts.append(_Cut(axis, count, names))

@@ -31,7 +31,7 @@ from jaxmetrics.engine.metrics import Metrics, groups_of, with_groups
 from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Missing, Recipe, Row
 
-_SMALL_ROW = 1024  # bytes
+_SMALL_ROW, _LARGEST_TICK = 1024, 2**20  # bytes
 
 
 class Tick(NamedTuple):
@@ -72,15 +72,17 @@ class Partial:
 
 
 @functools.lru_cache(maxsize=1024)
-def waiting_bytes(recipe: Recipe, elements: int) -> int:
+def waiting_bytes(recipe: Recipe, elements: int, count: int) -> int:
     """The size of the partial result of a value with so many elements, or 0 if it can leave none.
 
     A key is updated at once if its ticks have an order, or if its state is large beside the value.
+    It leaves a row for each of `count` blocks, and every device gets them all for the merge.
     """
     metric = recipe.metric
     is_unordered = is_measured(metric) or (isinstance(metric, Unordered) and is_ours(metric))
-    is_small = recipe.bytes_per_key <= max(_SMALL_ROW, elements)
-    return recipe.bytes_per_key if is_unordered and is_small and not recipe.replicated else 0
+    each = recipe.bytes_per_key
+    is_small = each <= _SMALL_ROW or (each <= elements and each * count <= _LARGEST_TICK)
+    return each * count if is_unordered and is_small and not recipe.replicated else 0
 
 
 def measured(recipe: Recipe, feeds: dict[Tick, Feed], apart: tuple[bool, ...]) -> Partial:

@@ -132,3 +132,15 @@ def test_seeds_on_an_explicit_mesh_axis():
 def test_a_state_with_leading_axes_is_refused():
     with pytest.raises(ValueError, match=r"Cannot feed 'x'.*leading axes \(2,\)"):
         jm.collect(lambda: jm.tap("x", 1.0))(jm.Metrics().split(2))
+
+
+@pytest.mark.parametrize("metric", [jm.Quantiles(), jm.Histogram(np.linspace(0, 1, 1000))])
+@pytest.mark.slow
+def test_large_states_on_a_mesh_take_little_memory(metric):
+    def f(x):
+        return lax.fori_loop(0, 256, lambda _, x: jm.tap("x", x, metric) + 1, x)
+
+    mesh = jax.make_mesh((8,), ("a",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
+    x = jax.device_put(np.ones((8, 100_000), np.float32), jax.NamedSharding(mesh, P("a")))
+    program = jax.jit(jm.collect(f)).lower(jm.Metrics(), x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**24

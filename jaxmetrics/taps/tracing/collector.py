@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -183,7 +183,10 @@ class Collector(Visitor):
                 return False
             recipes = (reader.unlayered.recipe for reader in site.tap.readers(self.metrics))
             elements = max(map(math.prod, map(jaxprs.shape_of, site.equation.invars)), default=1)
-            size += _repeats(site) * sum(partials.waiting_bytes(x, elements) for x in recipes)
+            types: list[Any] = [atom.aval for atom in site.equation.invars]
+            count = max(map(blocks.most_blocks, types), default=1)
+            sizes = (partials.waiting_bytes(recipe, elements, count) for recipe in recipes)
+            size += _repeats(site) * sum(sizes)
         return size <= _MOST_STACKED_BYTES
 
     def _tapped(
@@ -194,6 +197,7 @@ class Collector(Visitor):
         for scan in reversed(layers):
             layer = layer * scan.length + self.loop[scan.depth]
         inputs = tap.inputs(values, lanes)
+        count = max((blocks.most_blocks(jax.typeof(value)) for value in values), default=1)
 
         def waiting(reader: Reader) -> _Waiting:
             tick = Tick(reader.entry.key, Place(reader.name, self.left.taps))
@@ -202,7 +206,8 @@ class Collector(Visitor):
             if not reader.is_layered or all(scan.is_open for scan in layers):
                 entry, apart = reader.unlayered, tap.apart if reader.is_layered else ()
                 feed = reader.feed(entry, own, layer)
-                recipe = entry.recipe if partials.waiting_bytes(entry.recipe, feed.size) else None
+                size = partials.waiting_bytes(entry.recipe, feed.size, count)
+                recipe = entry.recipe if size else None
                 if recipe or not reader.is_layered:
                     return _Waiting(tick, feed, recipe, apart)
             return _Waiting(tick, reader.feed(reader.entry, own, layer), None, ())
