@@ -58,7 +58,7 @@ def instrument(
         metric: What to measure of each array.
         grads: Whether to tap gradients too. As for `tap_grad`, `grad` must be inside `collect`.
         mask: Non-zero where a token or example counts. It applies to the outputs whose leading
-            axes have its shape, and to their gradients. The axes of `vmap`s count as leading.
+            axes have its shape, and to their gradients. Axes from a `vmap` count as leading.
 
     Returns:
         A function with the same arguments and results. Outside `collect` it only calls `model`.
