@@ -263,9 +263,10 @@ def test_the_compiler_does_not_reduce_a_large_constant_itself():
     """It would take minutes for one the size of a model."""
     step = jax.jit(lambda metrics: metrics.update({"steps": jnp.ones((256, 1024), bool)}))
     empty = jm.Metrics({"steps": jm.Counter()})
-    program = step.lower(empty).compile()
+    with forms_of("cpu"):  # a GPU's compiler turns this sum into a product
+        program = step.lower(jax.device_put(empty, jax.devices("cpu")[0])).compile()
     assert " reduce(" in program.as_text()
-    assert jm.summarize(program(empty)) == {"steps": 2**18}
+    assert jm.summarize(program(jax.device_get(empty))) == {"steps": 2**18}
 
 
 @pytest.mark.parametrize(

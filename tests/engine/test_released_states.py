@@ -4,6 +4,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -28,7 +29,11 @@ def through_orbax(like):
 @pytest.mark.parametrize("restore", [through_flax, through_orbax])
 def test_metrics_and_episodes(restore):
     state = released.advance(restore(released.start()), released.values(1))
-    streams.assert_same(jm.summarize(state["metrics"]), EXPECTED["states"])
+    results = jm.summarize(state["metrics"])
+    # It was stored within an evaluation, so its windows of episodes are withheld until a reset.
+    assert np.isnan(results["episode"]["return"])
+    results["episode"] = jm.summarize(state["metrics"].reset())["episode"]
+    streams.assert_same(results, EXPECTED["states"])
 
 
 @pytest.mark.slow

@@ -78,7 +78,9 @@ def as_float64(x: jax.Array | Total) -> jax.Array:
 
 def in_two_words(total: jax.Array, dtype: np.dtype) -> Total:
     """A float64 sum as a `Total`. One that overflowed both ways is infinite, not NaN."""
-    high = total.astype(dtype)
-    low = (total - high.astype(total.dtype)).astype(dtype)
+    # For a GPU, XLA drops a conversion there and back, which would leave the low word 0.
+    limits = np.finfo(dtype)
+    rounded = lax.reduce_precision(total, limits.nexp, limits.nmant)
+    high, low = rounded.astype(dtype), (total - rounded).astype(dtype)
     high = lax.select(high == high, high, lax.full_like(high, np.inf))
     return Total(high, lax.select(lax.is_finite(high), low, lax.full_like(low, 0)))
