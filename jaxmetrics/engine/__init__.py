@@ -12,7 +12,7 @@ An update passes through these modules, in order:
 - `group` holds the keys that share an array, and stacks their feeds. `layout` says which key has
   which row.
 - `kernels` maps a `recipe` over the rows. The recipe unpacks one row (`packing`), and calls the
-  metric.
+  metric. From there, the way to a sum goes on in `core/batch.py`.
 
 A tap takes the same way, but stops once its value is measured; `partials` merges it later.
 """

@@ -95,6 +95,7 @@ class Group:
         self._check_uncut(next(iter(feeds)))
         if over_time:
             return self._advanced(feeds, over_time)
+        # With no recent updates to join, all of this comes to `self._advanced(feeds, over_time)`.
         recent, last = list(self.recent), _Stretch(self, feeds)
         all_fed = bool(recent) and self._is_fed_by([*recent, last])
         while recent and (all_fed or len(recent[-1].feeds) <= max(_SHORT_STRETCH, len(last.feeds))):

@@ -68,11 +68,11 @@ def instrument(
             none, or if a module would be missed or different layers would share an element.
 
     Example:
-        >>> from flax import nnx
-        >>> rngs = nnx.Rngs(0)
-        >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.LayerNorm(3, rngs=rngs))
-        >>> _, metrics = jm.collect(jm.instrument(model))(jm.Metrics(), jnp.ones((5, 2)))
-        >>> round(jm.summarize(metrics)["model"]["layers"]["1"]["output"]["rms"], 3)
+        >>> import flax.linen as nn
+        >>> model, x = nn.Sequential([nn.Dense(3), nn.LayerNorm()]), jnp.ones((5, 2))
+        >>> params = model.init(jax.random.key(0), x)
+        >>> _, metrics = jm.collect(jm.instrument(model.apply))(jm.Metrics(), params, x)
+        >>> round(jm.summarize(metrics)["model"]["layers_1"]["output"]["rms"], 3)
         1.0
     """
     _check(model, metric)
