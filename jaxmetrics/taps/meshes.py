@@ -50,11 +50,13 @@ class Placement(NamedTuple):
         axes: All the axes that those map.
         split: Those along which each device has a state of its own.
         varying: Those along which any value differs, and that have several devices.
+        unchecked: Those under `check_vma=False` that have several devices.
     """
 
     axes: Axes = frozenset()
     split: Axes = frozenset()
     varying: Axes = frozenset()
+    unchecked: Axes = frozenset()
     guards: tuple[Spread, ...] = ()
     values: tuple[Spread, ...] = ()
 
@@ -62,6 +64,13 @@ class Placement(NamedTuple):
         self, tap: Tap, reader: Reader, inputs: Mapping[str, Feed]
     ) -> dict[str, Feed | Masked]:
         """The inputs of one key, masked on the devices that only repeat another."""
+        if tap.is_gradient and (len(self.unchecked) > 1 or self.unchecked - self.varying):
+            refuse(
+                [reader.name],
+                "in a shard_map with check_vma=False whose devices may hold copies of the value. "
+                "JAX then gives each copy only a share of the gradient. Set check_vma=True, tap "
+                "the gradient outside the shard_map, or pass grads=False to instrument.",
+            )
         copies = set(tap.copies) - self.axes
         if self.axes and not reader.entry.recipe.replicated:
             roles = tap.roles(self.values)

@@ -210,3 +210,23 @@ def test_only_the_tapped_keys_move_into_a_shard_map():
     assert compiled.memory_analysis().temp_size_in_bytes < 10_000
     found = jm.summarize(compiled(metrics.update({"other": 2.0, "x": 11.5}), X)[1])
     assert (found["x"], found["other"]) == (11.5, 2)
+
+
+@pytest.mark.parametrize("model_devices", [1, 2])
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_gradient_on_a_mesh_is_that_of_plain_jit_or_is_refused(check_vma, model_devices):
+    def body(x, weights):
+        return jax.lax.psum((jm.tap_grad("x", x, jm.Summary()) @ weights).sum(-1), "model")
+
+    auto = (jax.sharding.AxisType.Auto,) * 2
+    mesh = jax.make_mesh((2, model_devices), ("data", "model"), auto)
+    specs = {"in_specs": (P("data"), P(None, "model")), "out_specs": P("data")}
+    sharded = jax.shard_map(body, mesh=mesh, check_vma=check_vma, **specs)
+    step = jax.jit(jm.collect(jax.grad(lambda x, weights: sharded(x, weights).sum())))
+    x, weights = jnp.ones((4, 4)), jnp.arange(24.0).reshape(4, 6)
+    if model_devices > 1 and not check_vma:
+        with pytest.raises(ValueError, match="only a share of the gradient"):
+            step(jm.Metrics(), x, weights)
+    else:
+        found = jm.summarize(step(jm.Metrics(), x, weights)[1])["x"]
+        assert (found["count"], found["mean"]) == (16, weights.sum(1).mean())

@@ -91,6 +91,8 @@ def check(layers, outside, world, monkeypatch):
     monkeypatch.setattr(custom_rules, "_rehearsed", uncounted)
     prefix = "s/" * sum(layer in (nestings.scope, nestings.vjp) for layer in layers)
     skip = ["**/a/skipped", "**/update_norm"] if world.costly else ["**/a/skipped"]
+    if {nestings.unchecked_mesh, nestings.unchecked_mesh_of_sums} & {*layers}:
+        skip.append("**/grad")  # which is refused there, since devices may hold shares of it
     collected = jm.collect(function, locate=True, skip=skip)
     inside = compiled(collected, jm.Metrics(), *jnp.zeros(2))
     extra = inner_world.traces - world.traces

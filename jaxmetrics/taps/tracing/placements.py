@@ -188,12 +188,14 @@ def _loop(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Around)
 def _shard_map(equation: core.JaxprEqn, operands: Sequence[_Origin], around: _Around) -> tuple:
     params, outer = equation.params, around.placement
     axes = frozenset(jaxprs.manual_axes(params))
+    untyped = frozenset() if params["check_vma"] else axes
     placement = Placement(
         outer.axes | axes,
         outer.split.union(split_axes(equation)),
         outer.varying | _varying_axes(equation),
+        outer.unchecked | {axis for axis in untyped if params["mesh"].shape[axis] > 1},
     )
-    unchecked = around.unchecked | (frozenset() if params["check_vma"] else axes)
+    unchecked = around.unchecked | untyped
     specs = Specs.of(params, equation.source_info.name_stack)
 
     def entering(outside: _Origin, spec: jax.P) -> _Origin:
