@@ -1,6 +1,5 @@
 import doctest
 import importlib
-import pkgutil
 import re
 from pathlib import Path
 
@@ -54,7 +53,10 @@ def test_links_lead_somewhere():
 
 @pytest.mark.end_to_end
 def test_docstring_examples():
-    names = [each.name for each in pkgutil.walk_packages(jm.__path__, "jaxmetrics.")]
+    # Only these are imported, since the file for nnx does not import on every JAX.
+    files = [x for x in (ROOT / "jaxmetrics").rglob("*.py") if ">>>" in x.read_text("utf-8")]
+    paths = (".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files)
+    names = [path.removesuffix(".__init__") for path in paths]
     known = {"jm": jm, "jax": jax, "jnp": jnp, "np": np}
     results = [doctest.testmod(importlib.import_module(name), extraglobs=known) for name in names]
     assert sum(result.failed for result in results) == 0 < sum(r.attempted for r in results)
