@@ -69,16 +69,9 @@ def sharded(name: str, devices: Sequence[jax.Device]) -> list[str]:
 
 def launches(device: jax.Device, function: Callable[..., Any], *arguments: Any) -> str:
     """Kernels, with each loop's counted as often as it turns."""
-    text = compiled(device, function, *arguments).as_text()
-    bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
-
-    def count(body: str) -> int:
-        loops = re.findall(r'body=(%[^\s,]+).*?"n":"(\d+)"', body)
-        assert len(loops) == body.count(" while(")
-        inner = sum(int(turns) * count(bodies[name]) for name, turns in loops)
-        return inner + len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", body))
-
-    return f"{count(bodies['ENTRY'])}" + " (with a loop)" * (" while(" in text)
+    program = compiled(device, function, *arguments)
+    has_loop = " while(" in program.as_text()
+    return f"{tapped_programs.cost(program).launches}" + " (with a loop)" * has_loop
 
 
 def kernels(device: jax.Device) -> list[list[str]]:

@@ -286,11 +286,6 @@ def has_sources(metric: Any) -> bool:
     return isinstance(metric, Metric) and bool(resolve(metric).sources)
 
 
-def under_any(key: str, parents: Sequence[str]) -> bool:
-    """Whether a key is one of `parents`, or lies under one."""
-    return any(keys.is_under(key, parent) for parent in parents)
-
-
 def is_selected(skip: Sequence[str], key: str) -> bool:
     """Whether a key is at or under one that fits any of the patterns."""
     return any(patterns.selects(key, pattern) for pattern in skip)
