@@ -4,8 +4,9 @@ A language model's logits are the largest array of its step, so they must not be
 read twice. A label's rank is found by picking its own score, and counting the classes that beat it.
 That pass is one `lax.reduce` of several operands, because XLA computes those operands inside it.
 
-The scores are compared as integers with the same bits. A CPU vectorizes integer comparisons, and
-would first store a float32 copy of half-precision floats.
+The scores are compared by their bits, and never converted. A CPU would first store a float32 copy
+of half-precision floats. A GPU may skip the rounding that made them, for the row but not for the
+picked score, which would then no longer equal itself.
 """
 
 from collections.abc import Callable
@@ -45,22 +46,21 @@ def rank_of(scores: Array, labels: Array, lower_class_wins: bool) -> Rank:
     """The rank of labels that are all in range. With `lower_class_wins`, there are no ties."""
     bits, infinity = _bits(scores)
     labels = jnp.expand_dims(labels, -1)
-    picked = _order(jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds"))
+    picked = jnp.take_along_axis(bits, labels, axis=-1, mode="promise_in_bounds")
 
-    def one_pass(order: Array) -> tuple[Array, ...]:
-        own = picked.astype(order.dtype)
+    def one_pass(comparable: Callable[[Array], Array]) -> tuple[Array, ...]:
+        order, own, limit = comparable(bits), comparable(picked), comparable(infinity)
         tests = [order > own, order == own]
         if lower_class_wins:
             tests = [(order > own) | ((order == own) & (_classes(scores) < labels))]
         counts = ((test.astype(np.int32), lax.add) for test in tests)
         lowest, best, *found = _over_classes((order, lax.min), (order, lax.max), *counts)
-        return lowest.astype(bits.dtype), best.astype(bits.dtype), *found
+        # A negative NaN is alone in sorting below -inf.
+        return (lowest >= -limit) & (jnp.abs(best) < limit), *found
 
-    lowest, best, ahead, *tied = lax.platform_dependent(
-        cpu=lambda: one_pass(_order(bits)), default=lambda: one_pass(_order_in_words(bits))
+    is_usable, ahead, *tied = lax.platform_dependent(
+        cuda=lambda: one_pass(_order_in_floats), default=lambda: one_pass(_order)
     )
-    # A negative NaN is alone in sorting below -inf.
-    is_usable = (lowest >= -infinity) & (jnp.abs(best) < infinity)
     return Rank(ahead, tied[0] if tied else jnp.ones_like(ahead), is_usable)
 
 
@@ -121,21 +121,19 @@ def _order(bits: Array) -> Array:
     return jnp.where(bits < 0, np.array(np.iinfo(bits.dtype).min, bits.dtype) - bits, bits)
 
 
-def _order_in_words(bits: Array) -> Array:
-    """`_order` with no bool or 16-bit step, which XLA would store for a GPU as it is small."""
-    words = bits.astype(np.promote_types(bits.dtype, np.int32))
-    sign = words >> 8 * words.itemsize - 1
-    return ((words & np.iinfo(bits.dtype).max) ^ sign) - sign
+def _order_in_floats(bits: Array) -> Array:
+    """Floats that begin with these bits, and so compare alike. A GPU makes one in a single step."""
+    words = jnp.astype(bits, np.promote_types(bits.dtype, np.int32))
+    return (words << 8 * (words.itemsize - bits.itemsize)).view(f"f{words.itemsize}")
 
 
 def _over_classes(*operands: tuple[Array, Callable[[Array, Array], Array]]) -> tuple[Array, ...]:
-    """Reduces integer arrays in one pass, each with `lax.add`, `lax.min` or `lax.max`."""
+    """Reduces arrays in one pass, each with `lax.add`, `lax.min` or `lax.max`."""
     arrays, steps = zip(*operands, strict=True)
 
     def start(array: Array, step: Callable[[Array, Array], Array]) -> Array:
-        limits = np.iinfo(array.dtype)
-        identity = 0 if step is lax.add else limits.max if step is lax.min else limits.min
-        return np.array(identity, array.dtype)
+        highest = np.inf if array.dtype.kind == "f" else np.iinfo(array.dtype).max
+        return np.array({lax.add: 0, lax.min: highest, lax.max: -highest}[step], array.dtype)
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))

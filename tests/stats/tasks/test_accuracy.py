@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxmetrics as jm
 from jaxmetrics.stats.tasks import ranking
 from jaxmetrics.stats.tasks.ranking import chance_in_top, rank_of, top_class
+from tests.core.forms import forms_of
 from tests.stats.tasks.cases import accuracy
 from tests.stats.tasks.together import scored, update
 
@@ -18,7 +19,8 @@ from tests.stats.tasks.together import scored, update
 @pytest.mark.parametrize(
     ("dtype", "classes"), [(np.float32, 4), (jnp.bfloat16, 5), (np.float16, 2), (np.float32, 16)]
 )
-def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(dtype, classes):
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(platform, dtype, classes):
     rng = np.random.default_rng(0)
     choices = np.array([-np.inf, -2, -0.0, 0.0, 0.5, 3] * classes + [np.inf, np.nan, -np.nan])
     scores, labels = rng.choice(choices, (3000, classes)), rng.integers(classes, size=3000)
@@ -28,7 +30,8 @@ def test_ranks_follow_a_stable_sort_through_ties_zeros_and_infinities(dtype, cla
     def every_form(x, y):
         return rank_of(x, y, True), rank_of(x, y, False), top_class(x), chance_in_top(x, y)
 
-    first, shared, top, chance = jax.device_get(every_form(scores.astype(dtype), labels))
+    with forms_of(platform):
+        first, shared, top, chance = jax.device_get(every_form(scores.astype(dtype), labels))
     wanted = np.isfinite(scores.max(axis=-1))
     for is_usable in (first.is_usable, shared.is_usable, top[1], chance[1]):
         np.testing.assert_array_equal(is_usable, wanted)
@@ -95,8 +98,12 @@ def test_a_sharded_vocabulary_is_not_sorted_gathered_or_copied(axis_type):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
-def test_an_accelerator_orders_scores_as_a_cpu_does(dtype):
+def test_a_gpu_orders_scores_as_a_cpu_does(dtype):
     every_half = np.arange(2**16).astype(np.uint16)
     scores = every_half.view(jnp.bfloat16 if dtype is np.float32 else dtype).astype(dtype)
-    bits, _ = ranking._bits(jnp.asarray(scores))
-    np.testing.assert_array_equal(ranking._order_in_words(bits), ranking._order(bits))
+    bits, _ = ranking._bits(jnp.asarray(scores[~np.isnan(scores.astype(np.float32))]))
+    floats, integers = (
+        np.unique(np.asarray(order(bits)), return_inverse=True)[1]
+        for order in (ranking._order_in_floats, ranking._order)
+    )
+    np.testing.assert_array_equal(floats, integers)
