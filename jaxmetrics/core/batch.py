@@ -25,7 +25,14 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxmetrics.core.exact import Array, Count, Total, float_dtype, select
-from jaxmetrics.core.reductions import Operands, exact_sum, in_range, reduce_all, reduce_groups
+from jaxmetrics.core.reductions import (
+    Operands,
+    exact_sum,
+    in_range,
+    reduce_elementwise,
+    reduce_groups,
+)
+from jaxmetrics.core.reductions.operands import Axes
 from jaxmetrics.core.reductions.passes import FEW_GROUPS
 from jaxmetrics.core.terms import Term, all_of, is_finite, masked, operands_of, shape_of
 
@@ -33,8 +40,6 @@ if TYPE_CHECKING:
     from jaxmetrics.core.membership import Membership
 
 Codes = tuple[Array | Term, int]  # each observation's code, and how many there are
-
-_MOST_MASKED_BY_BOOLS = 2**22  # elements; while they fit its cache, a GPU fuses bools better
 
 
 class Reduced(NamedTuple):
@@ -283,34 +288,28 @@ def raw_values(batch: Batch) -> Any:
 def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: int = 0) -> Reduced:
     """Reduces what the functions in `terms` make of the valid observations, by code if given."""
     shape = shape_of(batch._raw_values)
-    weights = batch._raw_weights if terms.sums or terms.squares else None
-    earlier = None
+    raw = {
+        "values": batch._raw_values,
+        "weights": batch._raw_weights if terms.sums or terms.squares else None,
+        "wanted": batch._wanted,
+        "checked": batch._checked,
+        "earlier": None,
+    }
     if codes is None and batch._wanted and batch._skipped:  # with no mask, `valid` would be wrong
-        earlier = batch._skipped.for_the_first_pass()
-    # `operands_of` masks these inside the pass, and says what each is.
-    arrays = batch._raw_values, weights, batch._wanted, batch._checked, earlier
-    elementwise = functools.partial(operands_of, terms)
-    for_gpu = functools.partial(elementwise, in_words=math.prod(shape) > _MOST_MASKED_BY_BOOLS)
-
-    def along(axes: tuple[int, ...] | None, size: int) -> tuple[Operands, Count]:
-        is_needed = any(terms) or batch._checked or batch._wanted
-        found = reduce_all(elementwise, arrays, axes, for_gpu) if is_needed else elementwise(arrays)
-        skipped = found.counts.pop("skipped", Count.of(0))
-        found.counts.setdefault("valid", Count.of(size) - skipped)
-        return found, exact_sum(skipped) if skipped.shape else skipped
-
+        raw["earlier"] = batch._skipped.for_the_first_pass()
     skipped: Count | None
     if codes is None:
-        found, skipped = along(None, math.prod(shape))
+        found, skipped = _along(None, terms, raw)
     elif codes.size < math.prod(shape):
         codes = codes.reshape((1,) * (len(shape) - codes.ndim) + codes.shape)
         constant = tuple(axis for axis, size in enumerate(shape) if codes.shape[axis] < size)
-        partial, skipped = along(constant, math.prod(shape) // codes.size)
+        partial, skipped = _along(constant, terms, raw)
         codes = codes.squeeze(constant)
         partial = jax.tree.map(lambda x: jnp.broadcast_to(x, codes.shape), partial)
         found = reduce_groups(partial, codes, groups)
     else:
-        found, skipped = _by_element(batch, elementwise(arrays), codes.reshape(shape), groups)
+        operands = operands_of(terms, False, **raw)
+        found, skipped = _by_element(batch, operands, codes.reshape(shape), groups)
     if batch._skipped:
         batch._skipped.offer(skipped)
     count, weight = found.counts["valid"], found.sums.get("weight")
@@ -318,6 +317,24 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
         weight = count.as_total(math.prod(shape))
     norms = [squares.root() for squares in found.squares]
     return Reduced(count, weight, found.sums["terms"], found.counts["terms"], found.maxima, norms)
+
+
+def _along(axes: Axes, terms: Operands, raw: dict[str, Any]) -> tuple[Operands, Count]:
+    """Reduces along some axes, and counts the non-finite observations."""
+    shape = shape_of(raw["values"])
+    if any(terms) or raw["checked"] or raw["wanted"]:
+        found = reduce_elementwise(
+            lambda raw: operands_of(terms, False, **raw),
+            raw,
+            axes,
+            for_gpu=lambda raw: operands_of(terms, True, **raw),
+        )
+    else:
+        found = operands_of(terms, False, **raw)  # of which there are none to reduce
+    skipped = found.counts.pop("skipped", Count.of(0))
+    size = math.prod(shape if axes is None else (shape[axis] for axis in axes))
+    found.counts.setdefault("valid", Count.of(size) - skipped)
+    return found, exact_sum(skipped) if skipped.shape else skipped
 
 
 def _by_element(

@@ -16,16 +16,26 @@ from jaxmetrics.core.reductions.operands import bits_of
 Term = Callable[..., Array]  # an elementwise function of a batch's values
 
 
-def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False) -> Operands:
+def operands_of(
+    terms: Operands,
+    in_words: bool,
+    *,
+    values: Any,
+    weights: Array | None,
+    wanted: Sequence[Array],
+    checked: Sequence[Array],
+    earlier: Array | None,
+) -> Operands:
     """Each term's masked results, beside any weights and any flags for skipped and for valid.
 
     Args:
-        arrays: A batch's raw values and weights, its masks, the floats that must be finite, and
-            any counts of values that were skipped earlier.
         in_words: Whether to mask by words of 32 bits. For a GPU, XLA would store bools that several
-            operands share, since they are small.
+            operands share, since they are small, and so read the value twice.
+        values: A batch's raw values, which are not masked. Nor are its `weights`.
+        wanted: Its masks.
+        checked: The floats that must be finite.
+        earlier: Counts of values that were skipped before they reached the batch.
     """
-    values, weights, wanted, checked, earlier = arrays
     usable = [(_ones_if_finite if in_words else is_finite)(floats) for floats in checked]
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
@@ -39,10 +49,12 @@ def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False
             "Batch.reduce got a function in counts= that gives floats. Return bools or integers, "
             "or move it to sums=."
         )
-    sums, squares = {"terms": found.sums}, found.squares
+    sums, squares = if_valid(({"terms": found.sums}, found.squares))
     if weights is not None:
-        sums = {"terms": [weights * x for x in found.sums], "weight": weights}
-        squares = [weights**0.5 * x for x in found.squares]
+        sums = if_valid({"terms": [weights * x for x in found.sums], "weight": weights})
+        squares = if_valid([weights**0.5 * x for x in found.squares])
+    elif in_words and jnp.square in terms.sums:  # a GPU then masks once, for the sum and for this
+        sums["terms"][terms.sums.index(jnp.square)] = jnp.square(if_valid(values))
     counts = {"terms": if_valid(found.counts)}
     if usable:
         counts["skipped"] = all_of([~all_of(usable).astype(bool), *wanted])
@@ -50,7 +62,7 @@ def operands_of(terms: Operands, arrays: tuple[Any, ...], in_words: bool = False
         counts["skipped"] = earlier + jnp.astype(counts.get("skipped", False), earlier.dtype)
     if wanted:
         counts["valid"] = if_valid(wanted[0])
-    return Operands(if_valid(sums), counts, if_valid(found.maxima, -np.inf), if_valid(squares))
+    return Operands(sums, counts, if_valid(found.maxima, -np.inf), squares)
 
 
 def _applied(term: Term, values: Any) -> Any:
@@ -80,8 +92,9 @@ def is_finite(floats: Array) -> Array:
 
 
 def _ones_if_finite(floats: Array) -> Array:
+    """`is_finite` with no bool on the way. The GPU's kernel makes one comparison of it."""
     exponent, of_infinity = _exponents(floats)
-    return (exponent - of_infinity >> 8 * exponent.itemsize - 1).astype(np.int32)
+    return -jnp.sign(exponent ^ of_infinity).astype(np.int32)
 
 
 def _exponents(floats: Any) -> tuple[Array, np.ndarray]:
@@ -104,6 +117,6 @@ def masked(mask: Array, tree: Any, otherwise: float) -> Any:
         if x.dtype == bool:
             return x.astype(mask.dtype) & mask != 0
         keep = mask.astype(bits_of(other).dtype)
-        return (bits_of(x) & keep | bits_of(other) & ~keep).view(x.dtype)
+        return ((bits_of(x) ^ bits_of(other)) & keep ^ bits_of(other)).view(x.dtype)
 
     return jax.tree.map(choose, tree)

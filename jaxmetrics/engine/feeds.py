@@ -5,7 +5,7 @@ It is the one type between the user's value and the metric's `Batch`, and takes 
 1. `values.flatten_inputs` makes a feed of each named value, just as the user wrapped it.
 2. `checks.checked_feed` joins those that one key reads, checks them, and notes their `Form`.
 3. Inside the compiled update it is `prepared` by the metric, `stacked` with the feeds of similar
-   keys, and `spread` to the shape that the metric takes.
+   keys, and `shaped_for` the metric.
 """
 
 import dataclasses
@@ -177,7 +177,7 @@ def each_tick(function: Callable[..., Any], over_time: bool) -> Callable[..., An
     return jax.vmap(function) if over_time else function
 
 
-def spread(metric: InputMetric, over_time: bool, feed: Feed) -> Feed:
+def shaped_for(metric: InputMetric, over_time: bool, feed: Feed) -> Feed:
     """Gives a prepared feed at most one weight, and every array the shape that the metric takes."""
     shape, kept, row = feed.form.outer, metric.shape, feed.form.row
     ticks = shape[:1] if over_time else ()

@@ -149,12 +149,11 @@ class Group:
             keys = [self.layout.entries[row].key for index, _ in stacks for row in index]
             parts = [kernels.measure(recipe, over_time, stackable) for _, stackable in stacks]
             return self.followed(keys, rows.joined(rows.apart(parts)))
-        return self._replaced(
-            [
-                (index, kernels.advance(recipe, over_time, rows.take(arrays, index), stackable))
-                for index, stackable in stacks
-            ]
-        )
+        new = []
+        for index, stackable in stacks:
+            old = rows.take(arrays, index)
+            new.append((index, kernels.advance(recipe, over_time, old, stackable)))
+        return self._replaced(new)
 
     def _replaced(self, new: Sequence[tuple[np.ndarray, Arrays]]) -> "Group":
         arrays = rows.replaced(self.reshaped(()).arrays, new)

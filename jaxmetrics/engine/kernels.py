@@ -20,7 +20,7 @@ from jaxmetrics.core.axes import (
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.metric import is_ours
 from jaxmetrics.core.reductions import side_by_side
-from jaxmetrics.engine.feeds import Feed, net_awaited, prepared, spread, stacked
+from jaxmetrics.engine.feeds import Feed, net_awaited, prepared, shaped_for, stacked
 from jaxmetrics.engine.packing import WORDS, Arrays, stack
 from jaxmetrics.engine.recipe import Reading, Recipe
 
@@ -52,7 +52,8 @@ def empty_beside(recipe: Recipe, keys: int, leading: int, neighbour: Array) -> A
 def advance(recipe: Recipe, over_time: bool, arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
     """Feeds each key of a state with no leading axes."""
     advance_row = functools.partial(recipe.advance, over_time=over_time)
-    return in_place_of(_each_row(advance_row, recipe, over_time, arrays, feeds), arrays)
+    advance_all = functools.partial(_each_row, advance_row, recipe, over_time)
+    return in_place_of(wherever_sharded(advance_all, arrays, feeds), arrays)
 
 
 @compiled(0, 1)
@@ -62,7 +63,8 @@ def measure(recipe: Recipe, over_time: bool, feeds: Sequence[Feed]) -> Arrays:
     def measure_row(_: Arrays, awaited: Array | None, feed: Feed) -> Arrays:
         return recipe.measure(awaited, feed, over_time)
 
-    return _each_row(measure_row, recipe, over_time, empty(recipe, len(feeds)), feeds)
+    measure_all = functools.partial(_each_row, measure_row, recipe, over_time)
+    return wherever_sharded(measure_all, empty(recipe, len(feeds)), feeds)
 
 
 def _each_row(
@@ -73,25 +75,19 @@ def _each_row(
     feeds: Sequence[Feed],
 ) -> Arrays:
     """Maps a function over keys, and over each element of the metric's shape."""
-    for axis in range(1, len(recipe.metric.shape) + 1):
+    metric, awaited = recipe.metric, None
+    if any(feed.awaited for feed in feeds):  # before stacking, so that keys share one sum
+        awaited = stack([net_awaited(metric, feed) for feed in feeds])
+        feeds = [dataclasses.replace(feed, awaited=()) for feed in feeds]
+    ready = [prepared(metric, over_time, feed) for feed in jax.lax.stop_gradient(feeds)]
+    shaped = functools.partial(shaped_for, recipe.protocol, over_time)
+    for axis in range(1, len(metric.shape) + 1):
         function = jax.vmap(function, in_axes=(0, 0, -axis))
-
-    def one_key(row: Arrays, awaited: Array | None, feed: Feed) -> Arrays:
-        with side_by_side(math.prod(recipe.metric.shape)):
-            return function(row, awaited, spread(recipe.protocol, over_time, feed))
-
-    def all_keys(arrays: Arrays, feeds: Sequence[Feed]) -> Arrays:
-        awaited = None
-        if any(feed.awaited for feed in feeds):  # before stacking, so that keys share one sum
-            awaited = stack([net_awaited(recipe.metric, feed) for feed in feeds])
-            feeds = [dataclasses.replace(feed, awaited=()) for feed in feeds]
-        ready = [prepared(recipe.metric, over_time, feed) for feed in feeds]
-        if len(ready) == 1:
-            row, awaited = jax.tree.map(lambda array: array[0], (arrays, awaited))
-            return jax.tree.map(lambda array: array[None], one_key(row, awaited, ready[0]))
-        return jax.vmap(one_key)(arrays, awaited, stacked(ready))
-
-    return wherever_sharded(all_keys, arrays, jax.lax.stop_gradient(feeds))
+    with side_by_side(math.prod(metric.shape)):
+        if len(ready) > 1:
+            return jax.vmap(function)(arrays, awaited, jax.vmap(shaped)(stacked(ready)))
+        row, awaited = jax.tree.map(lambda array: array[0], (arrays, awaited))
+        return jax.tree.map(lambda array: array[None], function(row, awaited, shaped(ready[0])))
 
 
 @compiled(0, 1)

@@ -236,9 +236,10 @@ class Metrics:
 
     def _updated(self, inputs: dict[str, Feed], over_time: bool) -> "Metrics":
         require_plain(self, inputs)
-        feeds = route(layouts_of(self), inputs, over_time)
-        groups = (self._groups[name].updated(each, over_time) for name, each in feeds.items())
-        return with_groups(self, groups)
+        groups = dict(self._groups)
+        for name, feeds in route(layouts_of(self), inputs, over_time).items():
+            groups[name] = groups[name].updated(feeds, over_time)
+        return Metrics(_groups=groups, _keys=self._keys)
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class Recipe:
         return self.packing.pack(self.empty_row())
 
     def advance(self, arrays: Arrays, awaited: Array | None, feed: Feed, over_time: bool) -> Arrays:
-        """The row after a feed that has been prepared and spread, and its `net_awaited`."""
+        """The row after a feed that has been prepared and shaped, and its `net_awaited`."""
         state, nonfinite, ticks = self.unpack(arrays)
         batch = _batch(feed)
         state = (self.metric.extend if over_time else self.metric.update)(state, batch)

@@ -5,13 +5,16 @@ three of them. So the leading bits of a value first pick a bucket, and a table s
 lie below that bucket. Most buckets hold at most one edge, which leaves one comparison to make.
 """
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmetrics.core.exact import Array
 from jaxmetrics.core.reductions.operands import as_sortable
 
-_FEW_EDGES = 32  # comparing with each of this many costs less than a lookup
+_FEW_EDGES = 32  # a TPU, which looks up one element at a time, compares with each of this many
 _MOST_BUCKETS = 2**16
 
 
@@ -25,8 +28,17 @@ def without_subnormals(edges: np.ndarray) -> np.ndarray:
 
 def edges_reached(edges: np.ndarray, values: Array) -> Array:
     """`searchsorted(edges, values, side="right")`, for increasing edges of the values' dtype."""
-    if edges.size <= _FEW_EDGES:
-        return jnp.searchsorted(edges, values, side="right", method="compare_all")
+    by_buckets = functools.partial(_by_buckets, edges)
+    if edges.size > _FEW_EDGES:
+        return by_buckets(values)
+
+    def by_each(values: Array) -> Array:
+        return jnp.searchsorted(edges, values, side="right", method="compare_all").astype(np.uint16)
+
+    return lax.platform_dependent(values, tpu=by_each, default=by_buckets)
+
+
+def _by_buckets(edges: np.ndarray, values: Array) -> Array:
     sortable = as_sortable(edges + 0)  # the sum makes -0 into 0
     shift = _shift(sortable)
     of_edges = sortable >> shift

@@ -168,7 +168,7 @@ class Summary(Unordered):
         batch = batch.select(as_floats)
         found = batch.reduce(
             sums=[itself, jnp.square] if is_exact else [itself],
-            counts=[lambda x: x != 0],
+            counts=[lambda x: x == 0],
             maxima=[operator.neg, itself],
         )
         sums, (lowest, highest) = Quotient.of(found), found.maxima
@@ -179,7 +179,8 @@ class Summary(Unordered):
             centre, squares = _centred_from_squares(sums, found.sums[1], -lowest, highest)
         else:
             centre, squares = centred(batch, sums, -lowest, highest)
-        return _Moments(found.count, found.counts[0], sums, centre, squares, lowest, highest)
+        nonzero = found.count - found.counts[0]
+        return _Moments(found.count, nonzero, sums, centre, squares, lowest, highest)
 
     def merge(self, a: _Moments, b: _Moments) -> _Moments:
         sums = a.sums.plus(b.sums)

@@ -83,10 +83,10 @@ def test_reduce_by_code_is_exact(platform, shape, codes, groups):
     np.testing.assert_array_equal(found.maxima[0], totals(x, np.maximum, -np.inf))
 
 
-# Platforms sum alike up to 31 values, and only a CPU changes its way again, above 2^17.
+# A CPU changes its way above 2^17 values.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "size"), [("cuda", 31), ("cpu", 32), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)]
+    ("platform", "size"), [("tpu", 31), ("cpu", 32), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)]
 )
 def test_variances_keep_their_digits_beside_an_offset(platform, size):
     rng = np.random.default_rng(size)
@@ -211,6 +211,25 @@ def test_groups_of_a_sharded_value_exchange_only_their_tables():
             own = x[codes == code].astype("f8")
             assert found["mean"][code] == pytest.approx(own.mean(), abs=1e-8)
             assert found["bins"][code, 1:-1].tolist() == np.histogram(own, 64, (-2, 2))[0].tolist()
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.bfloat16, 3000), (np.float16, 9), ("f4", 2)])
+def test_each_form_leaves_out_what_is_masked_or_not_finite_and_leaks_no_tracer(
+    platform, dtype, size
+):
+    rng = np.random.default_rng(size)
+    x = np.asarray(rng.choice([-3, -0.0, 0, 0.375, 200, np.inf, -np.inf, np.nan], size), dtype)
+    mask = rng.random(size) < 0.7
+    x[0], mask[0] = -5, True
+    with forms_of(platform), jax.checking_leaks():
+        found = updated({"x": jm.Summary()}, {"x": jm.Masked(x, mask)})
+    wanted = x[mask].astype("f8")
+    kept = wanted[np.isfinite(wanted)]
+    assert found.get("_nonfinite", {"x": 0})["x"] == wanted.size - kept.size
+    expected = {"count": kept.size, "nonzero": np.count_nonzero(kept), "sum": kept.sum()}
+    expected |= {name: getattr(kept, name)() for name in ("mean", "var", "std", "min", "max")}
+    assert found["x"] == pytest.approx(expected, 1e-6)
 
 
 def scatters(metric, codes, platform):

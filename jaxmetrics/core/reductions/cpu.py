@@ -7,16 +7,24 @@ gets a pass, and maxima are taken of integers that sort as the floats do.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmetrics.core.axes import most_shards
 from jaxmetrics.core.exact import Total, float_dtype
-from jaxmetrics.core.reductions.operands import Axes, Operands, as_sortable, from_sortable
+from jaxmetrics.core.reductions.operands import (
+    Axes,
+    Elementwise,
+    Operands,
+    as_sortable,
+    from_sortable,
+)
 from jaxmetrics.core.reductions.scatters import Cells
-from jaxmetrics.core.reductions.wide import Strand, as_float64, in_two_words, reduce_wide, reducer
+from jaxmetrics.core.reductions.wide import Strand, as_float64, in_two_words, reducer, strands_of
 
 _ONE_THREAD = 2**17  # elements, which are too few to share out
 _ROWS = 64  # partial results, which the threads share out
@@ -25,7 +33,19 @@ _PARTS = 8  # of a large scatter, for each element of which XLA stores several w
 _WORTH_PARTS = 2**18  # elements; each part has a table, which devices must exchange
 
 
-def in_rows(array: jax.Array, devices: int) -> jax.Array:
+def reduce_elementwise(elementwise: Elementwise, arrays: Any, axes: Axes) -> Operands:
+    if axes is None:
+        arrays = jax.tree.map(functools.partial(_in_rows, devices=most_shards(arrays)), arrays)
+    operands = elementwise(arrays).ready()
+    with jax.enable_x64(True):
+        strands, finish = strands_of(operands, _maximum)
+        found: dict[int, jax.Array] = {}
+        for places in _passes(strands):
+            found.update(zip(places, _one_pass([strands[at] for at in places], axes), strict=True))
+        return finish([found[at] for at in range(len(strands))])
+
+
+def _in_rows(array: jax.Array, devices: int) -> jax.Array:
     """The array with a short first axis, in a way that cuts through no device's shard."""
     if array.size <= _ONE_THREAD:
         return array
@@ -36,17 +56,12 @@ def in_rows(array: jax.Array, devices: int) -> jax.Array:
     return array.reshape(rows, length // rows, *rest)
 
 
-def reduce_all(operands: Operands, axes: Axes) -> Operands:
-    def in_passes(strands: list[Strand]) -> list[jax.Array]:
-        floats = [at for at, strand in enumerate(strands) if strand.array.dtype == np.float64]
-        others = [at for at in range(len(strands)) if at not in floats[1:]]
-        passes = [others[at : at + _MOST_STRANDS] for at in range(0, len(others), _MOST_STRANDS)]
-        found: dict[int, jax.Array] = {}
-        for places in (*passes, *([at] for at in floats[1:])):
-            found.update(zip(places, _one_pass([strands[at] for at in places], axes), strict=True))
-        return [found[at] for at in range(len(strands))]
-
-    return reduce_wide(operands, _maximum, in_passes)
+def _passes(strands: Sequence[Strand]) -> list[list[int]]:
+    """Which strands share each pass. Every float sum after the first has its own."""
+    later_sums = [at for at, strand in enumerate(strands) if strand.array.dtype == np.float64][1:]
+    others = [at for at in range(len(strands)) if at not in later_sums]
+    shared = [others[at : at + _MOST_STRANDS] for at in range(0, len(others), _MOST_STRANDS)]
+    return shared + [[at] for at in later_sums]
 
 
 def _maximum(floats: jax.Array) -> Strand:

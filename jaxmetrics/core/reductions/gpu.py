@@ -17,6 +17,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,13 @@ from jax import lax
 
 from jaxmetrics.core.axes import automatic_shards
 from jaxmetrics.core.exact import Total, power_of_two_below
-from jaxmetrics.core.reductions.operands import Axes, Operands, bits_of
+from jaxmetrics.core.reductions.operands import Axes, Elementwise, Operands, bits_of
 from jaxmetrics.core.reductions.scatters import Cells
-from jaxmetrics.core.reductions.wide import Strand, as_int64, reduce_wide, reducer
+from jaxmetrics.core.reductions.wide import Strand, as_int64, reducer, strands_of
 
 _THREADS = 2**17  # which keep a GPU busy
 _SHORTEST_STRIP, _LONGEST_STRIP = 16, 128
-_MOST_COPIES = 2**12
+_MOST_COPIES = 2**14
 _MOST_CELLS = 2**23  # in all of a device's copies together, which its cache then holds
 _ELEMENTS_PER_CELL = 2  # with fewer, clearing and summing the copies would cost what they save
 
@@ -48,14 +49,20 @@ def side_by_side(features: int) -> Iterator[None]:
         _FEATURES.reset(token)
 
 
-def reduce_all(operands: Operands, axes: Axes) -> Operands:
+def reduce_elementwise(elementwise: Elementwise, arrays: Any, axes: Axes) -> Operands:
     """The sum itself: one `lax.reduce`, in which each strand is combined by its own `step`."""
+    operands = elementwise(arrays).ready()
     shape = jax.tree.leaves(operands)[0].shape
     axes = axes or tuple(range(len(shape)))
-    if _FEATURES.get() * math.prod(shape[max(axes, default=0) + 1 :]) > 1:
-        return reduce_wide(operands, _maximum_as_bits, functools.partial(_in_strips, axes=axes))
-    maximum = _maximum_as_bits if jax.tree.leaves((operands.sums, operands.squares)) else _maximum
-    return reduce_wide(operands, maximum, lambda strands: lax.reduce(*reducer(strands), axes))
+    keeps_last_axis = _FEATURES.get() * math.prod(shape[max(axes, default=0) + 1 :]) > 1
+    has_sums = bool(jax.tree.leaves((operands.sums, operands.squares)))
+    with jax.enable_x64(True):
+        strands, finish = strands_of(
+            operands, _maximum_as_bits if keeps_last_axis or has_sums else _maximum
+        )
+        if keeps_last_axis:
+            return finish(_in_strips(strands, axes))
+        return finish(lax.reduce(*reducer(strands), axes))
 
 
 def _maximum(floats: jax.Array) -> Strand:
@@ -64,14 +71,15 @@ def _maximum(floats: jax.Array) -> Strand:
 
 def _maximum_as_bits(floats: jax.Array) -> Strand:
     """XLA allows no two types of float in one pass."""
+    dtype = floats.dtype
 
     def as_floats(bits: jax.Array) -> jax.Array:
-        return bits.view(floats.dtype)
+        return bits.view(dtype)
 
     def larger(a: jax.Array, b: jax.Array) -> jax.Array:
         return bits_of(lax.max(as_floats(a), as_floats(b)))
 
-    return Strand(bits_of(floats), as_floats, larger, bits_of(np.array(-np.inf, floats.dtype)))
+    return Strand(bits_of(floats), as_floats, larger, bits_of(np.array(-np.inf, dtype)))
 
 
 def _in_strips(strands: Sequence[Strand], axes: tuple[int, ...]) -> list[jax.Array]:

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmetrics.core.exact import Count, Total, float_dtype
+from jaxmetrics.core.exact import Count, Total, Tree, float_dtype
 
 Axes = tuple[int, ...] | None  # None is all of them
 _Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 SCALES = 2.0**89, 1.0, 2.0**-89
-
-_QUICKLY_FOLDED = 2**12
 
 
 class Squares(NamedTuple):
@@ -80,6 +78,9 @@ class Operands(NamedTuple):
         return found._replace(sums=sums, squares=squares)
 
 
+Elementwise = Callable[[Any], Operands]  # makes the operands from a pytree of arrays of one shape
+
+
 def is_flags(integers: jax.Array | Count) -> bool:
     return not isinstance(integers, Count) and integers.dtype == bool
 
@@ -89,10 +90,8 @@ def fits_a_word(integers: jax.Array | Count) -> bool:
     return is_flags(integers) and math.prod(integers.shape) < 2**32
 
 
-def opaque(starts: Any, operand: jax.Array) -> Any:
+def opaque(starts: Tree) -> Tree:
     """Keeps XLA from reducing a constant while it compiles, at microseconds an element."""
-    if operand.size <= _QUICKLY_FOLDED:
-        return starts
     # One is enough. With dozens, a GPU's pass would have too many arguments to be fused.
     (*others, last), structure = jax.tree.flatten(starts)
     return jax.tree.unflatten(structure, [*others, lax.optimization_barrier(last)])

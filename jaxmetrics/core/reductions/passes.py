@@ -1,7 +1,6 @@
 """Hands each reduction to the form that suits its size and its back end."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmetrics.core.axes import most_shards
 from jaxmetrics.core.exact import Array, Count, Total, namespace
 from jaxmetrics.core.reductions import cpu, gpu, tpu
-from jaxmetrics.core.reductions.operands import Axes, Operands, Squares
+from jaxmetrics.core.reductions.operands import Axes, Elementwise, Operands, Squares
 from jaxmetrics.core.reductions.scatters import tested
 
-_FEW = 31  # elements, which one thread adds up on any processor, so that one form is traced
 FEW_GROUPS = 4  # a pass for each of this many costs any processor less than a scatter
 _FEW_TESTS = 2**22  # an accelerator makes this many in the time that it takes to launch a scatter
 
@@ -27,15 +24,12 @@ def exact_sum(values: Array | Count) -> Any:
     5368709120
     """
     if isinstance(values, Count) or values.dtype.kind in "biu":
-        return reduce_all(lambda x: Operands(counts=x), values).counts
-    return reduce_all(lambda x: Operands(sums=x), values).sums
+        return reduce_elementwise(lambda x: Operands(counts=x), values).counts
+    return reduce_elementwise(lambda x: Operands(sums=x), values).sums
 
 
-def reduce_all(
-    elementwise: Callable[[Any], Operands],
-    arrays: Any,
-    axes: Axes = None,
-    for_gpu: Callable[[Any], Operands] | None = None,
+def reduce_elementwise(
+    elementwise: Elementwise, arrays: Any, axes: Axes = None, for_gpu: Elementwise | None = None
 ) -> Operands:
     """Reduces the operands that a function makes of some arrays of one shape.
 
@@ -47,22 +41,10 @@ def reduce_all(
     if leaves[0].size == 1 and axes is None:
         only = elementwise(jax.tree.map(jnp.squeeze, arrays)).ready()
         return only.map(sums=Total.of, counts=Count.of, squares=Squares.of)
-
-    def on_cpu(arrays: Any) -> Operands:
-        if axes is None:
-            devices = most_shards(arrays)
-            arrays = jax.tree.map(lambda array: cpu.in_rows(array, devices), arrays)
-        return cpu.reduce_all(elementwise(arrays).ready(), axes)
-
-    def on_gpu(arrays: Any) -> Operands:
-        return gpu.reduce_all((for_gpu or elementwise)(arrays).ready(), axes)
-
-    def anywhere(arrays: Any) -> Operands:
-        return tpu.reduce_all(elementwise(arrays).ready(), axes)
-
-    if leaves[0].size <= _FEW:
-        return anywhere(arrays)
-    return lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=anywhere)
+    on_cpu = functools.partial(cpu.reduce_elementwise, elementwise, axes=axes)
+    on_gpu = functools.partial(gpu.reduce_elementwise, for_gpu or elementwise, axes=axes)
+    elsewhere = functools.partial(tpu.reduce_elementwise, elementwise, axes=axes)
+    return lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=elsewhere)
 
 
 def _on_host(operands: Operands, axes: Axes) -> Operands:
@@ -82,13 +64,13 @@ def reduce_groups(operands: Operands, codes: Array, groups: int) -> Operands:
     codes = in_range(codes, groups)
     forms = {"cpu": cpu.reduce_groups, "cuda": gpu.reduce_groups, "default": tpu.reduce_groups}
     if groups * codes.size <= _FEW_TESTS:
-        forms["cuda"] = functools.partial(tested, functools.partial(gpu.reduce_all, axes=None))
-        forms["default"] = functools.partial(tested, tpu.reduce_all)
+        forms["cuda"] = functools.partial(tested, gpu.reduce_elementwise)
+        forms["default"] = functools.partial(tested, tpu.reduce_elementwise)
     bound = {name: functools.partial(form, groups=groups) for name, form in forms.items()}
 
     def reduce(operands: Operands) -> Operands:
         if groups <= FEW_GROUPS:
-            return tested(functools.partial(reduce_all, lambda x: x), operands, codes, groups)
+            return tested(reduce_elementwise, operands, codes, groups)
         return lax.platform_dependent(operands, codes, rocm=bound["cuda"], **bound)
 
     return operands.ready().reduced_as_sums(reduce)

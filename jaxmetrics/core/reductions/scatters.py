@@ -16,12 +16,22 @@ from jax import lax
 
 from jaxmetrics.core.axes import most_shards, varying_like
 from jaxmetrics.core.exact import Count
-from jaxmetrics.core.reductions.operands import Operands, as_sortable, from_sortable, is_flags
+from jaxmetrics.core.reductions.operands import (
+    Axes,
+    Elementwise,
+    Operands,
+    as_sortable,
+    from_sortable,
+    is_flags,
+)
 from jaxmetrics.core.reductions.wide import as_int64
 
 
 def tested(
-    reduce: Callable[[Operands], Operands], operands: Operands, codes: jax.Array, groups: int
+    reduce: Callable[[Elementwise, Operands, Axes], Operands],
+    operands: Operands,
+    codes: jax.Array,
+    groups: int,
 ) -> Operands:
     """Tests every element for every group. That costs their product, but needs no scatter."""
 
@@ -32,7 +42,7 @@ def tested(
             )
 
         own = operands.map(sums=members, counts=members, maxima=lambda x: members(x, -np.inf))
-        return reduce(own)
+        return reduce(lambda x: x, own, None)
 
     return jax.vmap(one_group)(lax.iota(np.int32, groups))
 

@@ -17,7 +17,14 @@ from jax import lax
 
 from jaxmetrics.core.exact import Count, Total
 from jaxmetrics.core.reductions import gpu
-from jaxmetrics.core.reductions.operands import Axes, Operands, fits_a_word, is_flags, opaque
+from jaxmetrics.core.reductions.operands import (
+    Axes,
+    Elementwise,
+    Operands,
+    fits_a_word,
+    is_flags,
+    opaque,
+)
 from jaxmetrics.core.reductions.scatters import counted_in_parts, tested
 
 _LARGE = 2**14  # elements, above which it must not scatter them all
@@ -26,7 +33,7 @@ _MOST_TESTED_GROUPS = 2**16
 _MOST_MULTIPLIED_GROUPS = 2**20
 
 
-def reduce_all(operands: Operands, axes: Axes = None) -> Operands:
+def reduce_elementwise(elementwise: Elementwise, arrays: Any, axes: Axes) -> Operands:
     """One pass in two-word arithmetic, which is right in whatever order the compiler adds."""
 
     def combine(a: Operands, b: Operands) -> Operands:
@@ -44,10 +51,10 @@ def reduce_all(operands: Operands, axes: Axes = None) -> Operands:
         starts = jax.tree.map(lambda x: np.zeros((), x.dtype), words)
         starts = starts.map(maxima=lambda x: np.array(-np.inf, x.dtype))
         first = jax.tree.leaves(words)[0]
-        found = lax.reduce(words, opaque(starts, first), combine, axes or tuple(range(first.ndim)))
+        found = lax.reduce(words, opaque(starts), combine, axes or tuple(range(first.ndim)))
         return found.map(counts=Count.of)
 
-    return operands.reduced_as_sums(one_pass)
+    return elementwise(arrays).ready().reduced_as_sums(one_pass)
 
 
 def reduce_groups(operands: Operands, codes: jax.Array, groups: int) -> Operands:
@@ -55,7 +62,7 @@ def reduce_groups(operands: Operands, codes: jax.Array, groups: int) -> Operands
         return gpu.reduce_groups(operands, codes, groups)
     found = operands.map(counts=lambda x: None if is_flags(x) else x)
     if jax.tree.leaves(found):
-        by_tests = functools.partial(tested, reduce_all)
+        by_tests = functools.partial(tested, reduce_elementwise)
         form = by_tests if groups <= _MOST_TESTED_GROUPS else gpu.reduce_groups
         found = form(found, codes, groups)
     counts = jax.tree.map(

@@ -1,9 +1,10 @@
-"""Reduces in 64 bits, as CPUs and GPUs do. The conversions need `jax.enable_x64`.
+"""Reduces in 64 bits, as CPUs and GPUs do. Call all of this under `jax.enable_x64`.
 
 A pass is one `lax.reduce` of several operands, because XLA fuses into such a reduction whatever
 computes them. Ahead of a plain `sum` it would write them to memory.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmetrics.core.exact import Count, Total, float_dtype
+from jaxmetrics.core.exact import Count, Total
 from jaxmetrics.core.reductions.operands import SCALES, Operands, Squares, fits_a_word, opaque
 
 
@@ -25,43 +26,45 @@ class Strand(NamedTuple):
     start: Any = 0
 
 
-def reduce_wide(
-    operands: Operands,
-    maximum: Callable[[jax.Array], Strand],
-    reduce: Callable[[list[Strand]], Sequence[jax.Array]],
-) -> Operands:
-    """Has `reduce` turn a strand for each operand into an array for each."""
-    dtype = float_dtype()
+def strands_of(
+    operands: Operands, maximum: Callable[[jax.Array], Strand]
+) -> tuple[list[Strand], Callable[[Sequence[jax.Array]], Operands]]:
+    """A strand for each operand, and a function that makes the results of the reduced strands."""
 
-    def total(wide: jax.Array) -> Total:
-        return in_two_words(wide, dtype)
+    def total(floats: jax.Array | Total) -> Strand:
+        dtype = jax.tree.leaves(floats)[0].dtype
+        return Strand(as_float64(floats), functools.partial(in_two_words, dtype=dtype))
 
-    def at_each_scale(wide: jax.Array) -> Squares:
-        return Squares(*(Total.of((wide * scale**2).astype(dtype)) for scale in SCALES))
+    def count(integers: jax.Array | Count) -> Strand:
+        if isinstance(integers, Count) or not fits_a_word(integers):
+            return Strand(as_int64(integers), Count.of)
+        return Strand(integers.astype(np.uint32), Count.of)
 
-    with jax.enable_x64(True):
-        wide = operands.map(
-            sums=lambda x: Strand(as_float64(x), total),
-            counts=lambda x: Strand(
-                x.astype(np.uint32) if fits_a_word(x) else as_int64(x), Count.of
-            ),
-            maxima=maximum,
-            squares=lambda x: Strand(lax.square(as_float64(x)), at_each_scale),
-        )
-        strands, structure = jax.tree.flatten(wide, lambda node: isinstance(node, Strand))
-        found = [strand.finish(x) for strand, x in zip(strands, reduce(strands), strict=True)]
-    return jax.tree.unflatten(structure, found)
+    def squares(floats: jax.Array) -> Strand:
+        def at_each_scale(wide: jax.Array) -> Squares:
+            return Squares(*(Total.of((wide * by**2).astype(floats.dtype)) for by in SCALES))
+
+        return Strand(lax.square(as_float64(floats)), at_each_scale)
+
+    def finish(reduced: Sequence[jax.Array]) -> Operands:
+        results = [strand.finish(x) for strand, x in zip(strands, reduced, strict=True)]
+        return jax.tree.unflatten(structure, results)
+
+    wide = operands.map(sums=total, counts=count, maxima=maximum, squares=squares)
+    strands, structure = jax.tree.flatten(wide, lambda node: isinstance(node, Strand))
+    return strands, finish
 
 
 def reducer(strands: Sequence[Strand]) -> tuple[list[jax.Array], list[Any], Callable[..., Any]]:
     """The first three arguments of `lax.reduce` and `lax.reduce_window`."""
+    steps = [strand.step for strand in strands]  # the jaxpr keeps `combine`, so it holds no tracer
 
     def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
-        return [strand.step(x, y) for strand, x, y in zip(strands, a, b, strict=True)]
+        return [step(x, y) for step, x, y in zip(steps, a, b, strict=True)]
 
     arrays = [strand.array for strand in strands]
     starts = [np.array(strand.start, strand.array.dtype) for strand in strands]
-    return arrays, opaque(starts, arrays[0]), combine
+    return arrays, opaque(starts), combine
 
 
 def as_int64(x: jax.Array | Count) -> jax.Array:

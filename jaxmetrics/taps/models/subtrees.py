@@ -18,7 +18,7 @@ from jax import lax
 
 from jaxmetrics.core import keys
 from jaxmetrics.core.axes import most_shards, unsharded, varying_axes
-from jaxmetrics.core.reductions import Operands, reduce_all
+from jaxmetrics.core.reductions import Operands, reduce_elementwise
 from jaxmetrics.core.reductions.operands import Squares
 from jaxmetrics.engine.group import MOST_STACKED
 from jaxmetrics.engine.values import Masked
@@ -182,7 +182,7 @@ def _squares(arrays: Sequence[jax.Array], layer_axis: int | None) -> jax.Array:
     def summed(arrays: Sequence[jax.Array], kept: int) -> list[jax.Array]:
         arrays = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in arrays]
         axes = tuple(range(kept, arrays[0].ndim)) if kept else None
-        found = reduce_all(lambda x: Operands(squares=x), arrays, axes).squares
+        found = reduce_elementwise(lambda x: Operands(squares=x), arrays, axes).squares
         return [jnp.stack([jnp.asarray(total) for total in squares]) for squares in found]
 
     kept = int(layer_axis is not None)
