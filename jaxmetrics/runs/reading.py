@@ -1,6 +1,7 @@
 """Reads one run back, with every kind of result and no optional package."""
 
 import collections
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -110,11 +111,12 @@ def _only_source(root: Location) -> Source:
 def _results(
     lines: Iterable[tuple[int, bytes]], log: Location, folder: Location | None
 ) -> Iterator[tuple[int, str, Result]]:
-    for number, data in lines:
-        if not (jsonl.is_blank(data) or jsonl.is_torn(data)):
-            line = jsonl.decode(data, f"Line {number} of {log}", folder=folder)
-            for key, result in line.results.items():
-                yield line.step, key, result
+    def read(batch: list[jsonl.Line]) -> list[tuple[int, str, Result]]:
+        return [(x["step"], *result) for x in batch for result in jsonl.results_in(x, folder)]
+
+    whole = ((number, data) for number, data in lines if not jsonl.is_torn(data))
+    while batch := dict(itertools.islice(whole, jsonl.LINES_AT_ONCE)):
+        yield from jsonl.decode(batch, log, read)
 
 
 def _stack(values: list[Any]) -> np.ndarray:

@@ -60,8 +60,8 @@ def test_another_tools_file_is_left_alone(tmp_path, content):
 
 def results_in(folder):
     lines = (folder / "metrics.jsonl").read_bytes().splitlines()
-    decoded = [jsonl.decode(line, "", folder=folder) for line in lines]
-    return {(line.step, key): result for line in decoded for key, result in line.results.items()}
+    decoded = jsonl.decode(dict(enumerate(lines)), folder, list)
+    return {(x["step"], key): each for x in decoded for key, each in jsonl.results_in(x, folder)}
 
 
 def media():
@@ -108,6 +108,6 @@ def test_large_arrays_stay_out_of_the_log_and_come_back_exactly(tmp_path):
 
     shutil.rmtree(tmp_path / "metrics.arrays")
     line = (tmp_path / "metrics.jsonl").read_bytes().splitlines()[0]
-    assert list(jsonl.decode(line, "").results) == ["loss"]
+    assert list(dict(jsonl.results_in(json.loads(line), None))) == ["loss"]
     with pytest.raises(FileNotFoundError, match=r"Copy the folder metrics\.arrays"):
         results_in(tmp_path)

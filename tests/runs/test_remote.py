@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import json
 import re
 import shutil
 import tempfile
@@ -172,7 +173,7 @@ def test_video_is_there_with_its_line(bucket):
     write_all(writers.Jsonl(bucket), [Record(step, {"rollout": VIDEO}) for step in (1, 2)])
     folder = storage.locate(bucket)
     line = parts.read_log(folder / "metrics.jsonl").splitlines()[1]
-    (result,) = jsonl.decode(line, "", folder=folder).results.values()
+    ((_, result),) = jsonl.results_in(json.loads(line), folder)
     np.testing.assert_array_equal(result.value, VIDEO)
 
 

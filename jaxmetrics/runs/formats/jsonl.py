@@ -4,8 +4,8 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -24,13 +24,11 @@ _BY_KEY = ("results", "texts", "files", "kinds", "edges", "labels")
 _START = b'{"version":'
 _SPELLINGS = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+_DAMAGE = AttributeError, KeyError, TypeError, ValueError
+LINES_AT_ONCE = 256  # their objects stay in the cache, and an array's own cost is shared
 
-class Line(NamedTuple):
-    """A record as it was read back."""
-
-    step: int
-    origin_step: int | None
-    results: dict[str, Result]
+Line = dict[str, Any]  # as JSON has it
+_Read = TypeVar("_Read")
 
 
 def dumps(value: Any) -> str:
@@ -76,27 +74,67 @@ def append(log: LogFile, record: Record) -> None:
     log.append(f"{dumps(line)}\n".encode(errors="backslashreplace"))
 
 
-def decode(data: bytes, place: str, *, folder: Location | None = None) -> Line:
-    """The inverse of `append`. Anything else is a ValueError that names `place`.
+def objects(lines: Mapping[int, bytes], path: Location) -> dict[int, Line]:
+    """The JSON object on each line that is not blank, by line number, in any tool's log."""
+    with contextlib.suppress(ValueError):  # one call for all lines is much faster
+        found = json.loads(b"[" + b",".join(lines.values()) + b"]")
+        if len(found) == len(lines) and set(map(type, found)) <= {dict}:
+            return dict(zip(lines, found, strict=True))
+    parsed = {}
+    for number, data in lines.items():
+        if not is_blank(data):
+            with _naming(number, path):
+                parsed[number] = json.loads(data.decode("utf-8-sig"))
+                if not isinstance(parsed[number], dict):
+                    raise ValueError("expected a JSON object")
+    return parsed
 
-    Large arrays are read from the run's `folder`, and without one are left out.
-    """
+
+def decode(
+    lines: Mapping[int, bytes], path: Location, read: Callable[[list[Line]], _Read]
+) -> _Read:
+    """What `read` makes of some of our lines. A ValueError names the first that is no record."""
+    parsed = objects(lines, path)
     try:
-        line = json.loads(data.decode("utf-8-sig"))
-        if not isinstance(line, dict):
-            raise ValueError("expected a JSON object")
-        version = _field(line, "version", int)
-        if version <= VERSION:
-            origin_step = _field(line, "origin_step", int) if "origin_step" in line else None
-            return Line(_field(line, "step", int), origin_step, dict(_results(line, folder)))
-    except (TypeError, ValueError) as error:
+        return read(_checked(list(parsed.values())))
+    except _DAMAGE:
+        for number, line in parsed.items():
+            version = line.get("version")
+            if type(version) is int and version > VERSION:
+                raise NewerFormatError(f"Line {number} of {path}", version, VERSION) from None
+            with _naming(number, path):
+                read(_checked([line]))
+        raise
+
+
+def _checked(lines: list[Line]) -> list[Line]:
+    for name, kind in (("version", int), ("step", int), ("results", dict)):
+        _require(lines, name, kind)
+    _require(lines, "origin_step", int, default=0)
+    if any(line["version"] > VERSION for line in lines):
+        raise ValueError("it has a newer format")
+    return lines
+
+
+def _require(lines: list[Line], name: str, kind: type, default: object = None) -> None:
+    for line in lines:
+        if type(line.get(name, default)) is not kind:
+            found = repr(line[name]) if name in line else "nothing"
+            expected = "an integer" if kind is int else "an object"
+            raise ValueError(f"expected {expected} for {name!r}, but found {found}")
+
+
+@contextlib.contextmanager
+def _naming(number: int, path: Location) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
         # The line may be a good record that another program has rewritten, so never say "delete".
         cause = error.msg if isinstance(error, json.JSONDecodeError) else error
         raise ValueError(
-            f"{place} is damaged or was rewritten ({cause}). Each line must be one record in "
-            "UTF-8 JSON, as the Jsonl writer left it. Repair this line."
+            f"Line {number} of {path} is damaged or was rewritten ({cause}). Each line must be one "
+            "record in UTF-8 JSON. Repair this line."
         ) from error
-    raise NewerFormatError(place, version, VERSION)
 
 
 def is_blank(data: bytes) -> bool:
@@ -145,23 +183,27 @@ def files_of(log: LogFile) -> list[resuming.StoredFile]:
 def pieces(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
     """The lines of a log. Raises if a later release or another program wrote it."""
     has_ours = has_others = False
+
+    def piece(data: bytes, lines: list[Line]) -> resuming.Piece:
+        if not lines:
+            return resuming.Piece(data, resuming.KEEP)
+        (line,) = lines
+        step = line["origin_step" if "origin_step" in line else "step"]
+        keys = [*line["results"], *line.get("texts", ()), *line.get("files", ())]
+        return resuming.Piece(data, step, keys, functools.partial(_with_only, line))
+
     for number, data in enumerate(file, 1):
         whole = data if data.endswith(b"\n") else data + b"\n"
         try:
-            line = json.loads(data.decode("utf-8-sig"))
-            if line["version"] > VERSION:
-                raise NewerFormatError(f"Line {number} of {path}", line["version"], VERSION)
-            step = _field(line, "origin_step" if "origin_step" in line else "step", int)
-            keys = [*_field(line, "results", dict), *line.get("texts", ()), *line.get("files", ())]
+            found = decode({number: data}, path, functools.partial(piece, whole))
+            has_ours |= found.step != resuming.KEEP
         except NewerFormatError:
             raise
-        except (ValueError, KeyError, TypeError):
+        except ValueError:
             # Old damage must not stop new records. It stays, for `read_run` to point out.
-            has_others |= not (is_torn(data) or is_blank(data))
-            yield resuming.Piece(whole, resuming.TORN if is_torn(data) else resuming.KEEP)
-        else:
-            has_ours = True
-            yield resuming.Piece(whole, step, keys, functools.partial(_with_only, line))
+            has_others |= not is_torn(data)
+            found = resuming.Piece(whole, resuming.TORN if is_torn(data) else resuming.KEEP)
+        yield found
     if has_others and not has_ours:
         raise ValueError(
             f"{path} has no line with the fields version, step and results, so another program "
@@ -169,17 +211,18 @@ def pieces(file: BinaryIO, path: Location) -> Iterator[resuming.Piece]:
         )
 
 
-def _with_only(line: dict[str, Any], keys: Collection[str]) -> bytes:
+def _with_only(line: Line, keys: Collection[str]) -> bytes:
     cut = {name: {k: x for k, x in line.get(name, {}).items() if k in keys} for name in _BY_KEY}
     fields = {name: x for name, x in (line | cut).items() if x != {} or name == "results"}
     return f"{dumps(fields)}\n".encode(errors="backslashreplace")
 
 
-def _results(line: dict[str, Any], folder: Location | None) -> Iterable[tuple[str, Result]]:
-    optional = ("kinds", "edges", "labels", "texts", "files")
-    line = {name: {} for name in optional} | line
-    kinds, edges, labels, texts, files = (_field(line, name, dict) for name in optional)
-    values = {key: from_json(key, value) for key, value in _field(line, "results", dict).items()}
+def results_in(line: Line, folder: Location | None) -> Iterator[tuple[str, Result]]:
+    """The inverse of `append`. Large arrays come from the run's `folder`, or else are left out."""
+    for name in _BY_KEY:
+        _require([line], name, dict, default={})
+    results, texts, files, kinds, edges, labels = (line.get(name, {}) for name in _BY_KEY)
+    values = {key: from_json(key, value) for key, value in results.items()}
     if folder is not None:
         values |= {key: array_files.read(folder, name) for key, name in files.items()}
     for key, value in values.items():
@@ -209,11 +252,3 @@ def from_json(key: str, value: Any) -> Any:
     if isinstance(value, dict) or value not in _SPELLINGS:
         raise ValueError(f"expected numbers for {key!r}, but found {value!r}")
     return _SPELLINGS[value]
-
-
-def _field(line: dict[str, Any], name: str, kind: type) -> Any:
-    if type(line.get(name)) is not kind:
-        found = repr(line[name]) if name in line else "nothing"
-        expected = "an integer" if kind is int else "an object"
-        raise ValueError(f"expected {expected} for {name!r}, but found {found}")
-    return line[name]

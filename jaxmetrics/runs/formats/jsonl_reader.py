@@ -6,6 +6,7 @@ damaged.
 """
 
 import collections
+import functools
 import itertools
 import json
 import math
@@ -19,6 +20,7 @@ from jaxmetrics.core.keys import FIRST_NONFINITE
 from jaxmetrics.results.secrets import without_secrets
 from jaxmetrics.results.writable import indexed
 from jaxmetrics.runs.formats import jsonl
+from jaxmetrics.runs.formats.jsonl import LINES_AT_ONCE, Line
 from jaxmetrics.runs.logs import (
     FORMATS,
     Clock,
@@ -33,11 +35,8 @@ from jaxmetrics.runs.logs import (
 )
 from jaxmetrics.runs.storage import Location
 
-_LINES_AT_ONCE = 256  # their objects stay in the cache, and an array's own cost is shared
 _TEXTS_LOOKED_AT = 100  # of each key, to tell whether they were meant as numbers
 _NUMBERS = {int, float, bool}
-
-_Object = dict[str, Any]  # as JSON has it
 
 
 class JsonlReader:
@@ -77,43 +76,24 @@ class JsonlReader:
                 return
             self._is_ours = jsonl.is_ours(lines[first])
             if not self._is_ours:
-                self._parsed(first, lines[first], is_first=True)
-        has_places, unread = FIRST_NONFINITE.encode() in text, iter(lines.items())
-        at_once = _LINES_AT_ONCE if self._is_ours or self._foreign.knows_steps else len(lines)
+                self._check_is_log({first: lines[first]})
+        unread = iter(lines.items())
+        at_once = LINES_AT_ONCE if self._is_ours or self._foreign.knows_steps else len(lines)
+        as_batch = functools.partial(_as_batch, has_places=FIRST_NONFINITE.encode() in text)
         while batch := dict(itertools.islice(unread, at_once)):
-            if not self._is_ours:
-                self._foreign.add(self._objects(batch))
-                continue
-            try:
-                _add_ours(self._records, list(self._objects(batch).values()), has_places)
-            except (AttributeError, KeyError, TypeError, ValueError):
-                for number, line in batch.items():  # the decoder names the line and the cause
-                    if not jsonl.is_blank(line):
-                        jsonl.decode(line, f"Line {number} of {self._path}")
-                raise
+            if self._is_ours:
+                self._records.add(*jsonl.decode(batch, self._path, as_batch))
+            else:
+                self._foreign.add(jsonl.objects(batch, self._path))
 
-    def _objects(self, lines: dict[int, bytes]) -> dict[int, _Object]:
-        """The objects of the lines that are not blank, by line number."""
+    def _check_is_log(self, first_line: dict[int, bytes]) -> None:
         try:
-            objects = json.loads(b"[" + b",".join(lines.values()) + b"]")
-        except ValueError:
-            objects = []
-        if len(objects) == len(lines) and set(map(type, objects)) <= {dict}:
-            return dict(zip(lines, objects, strict=True))
-        return {n: self._parsed(n, line) for n, line in lines.items() if not jsonl.is_blank(line)}
-
-    def _parsed(self, number: int, line: bytes, is_first: bool = False) -> _Object:
-        try:
-            parsed = json.loads(line.decode("utf-8-sig"))
-            if isinstance(parsed, dict):
-                return parsed
-            raise ValueError(f"found a {type(parsed).__name__}")
+            jsonl.objects(first_line, self._path)
         except ValueError as error:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-            message = f"Line {number} of {self._path} is not one JSON object in UTF-8 ({cause})."
-            if is_first:
-                raise NoLogError(f"{message} {FORMATS} Convert it to one of those.") from error
-            raise ValueError(f"{message} Repair this line.") from error
+            raise NoLogError(
+                f"Line {min(first_line)} of {self._path} is not one JSON object in UTF-8. "
+                f"{FORMATS} Convert it to one of those."
+            ) from error
 
 
 class TrainerStateReader:
@@ -158,7 +138,7 @@ class _ForeignRecords:
         """If not, the next objects decide which of the names holds the steps, so give it many."""
         return self._step_name is not None or len(self._step_names) == 1
 
-    def add(self, objects: dict[int, _Object]) -> None:
+    def add(self, objects: dict[int, Line]) -> None:
         flat = {number: _flattened(each) for number, each in objects.items()}
         for name in self._step_names:
             if self._step_name is None and any(x.get(name) is not None for x in flat.values()):
@@ -195,7 +175,7 @@ class _ForeignRecords:
         self._texts.clear()
         return records.log(self.clock)
 
-    def _columns(self, results: list[_Object]) -> Iterator[Column]:
+    def _columns(self, results: list[Line]) -> Iterator[Column]:
         for key, records, values in _by_key(results):
             if _NUMBERS.issuperset(map(type, values)):
                 yield Column(key, records, np.array(values))
@@ -213,11 +193,11 @@ class _ForeignRecords:
         raise ValueError(f"{place} has the step {step!r}, not a whole number.")
 
 
-def _add_ours(records: Records, lines: list[_Object], has_places: bool) -> None:
-    """Adds our own lines. It raises, with no good message, for what `jsonl.decode` refuses."""
-    steps, versions = [line["step"] for line in lines], [line["version"] for line in lines]
-    if not set(map(type, steps + versions)) <= {int} or max(versions, default=1) > jsonl.VERSION:
-        raise ValueError("A step or a version cannot be read.")
+def _as_batch(
+    lines: list[Line], has_places: bool
+) -> tuple[list[int], list[Column], list[float], list[bool], list[tuple[int, str]]]:
+    """Our own lines, as the arguments of `Records.add`."""
+    steps = [line["step"] for line in lines]
     results = [_curves_in(line) if "kinds" in line else line["results"] for line in lines]
     columns = [
         column
@@ -228,10 +208,10 @@ def _add_ours(records: Records, lines: list[_Object], has_places: bool) -> None:
     times = [seconds if type(seconds) in _NUMBERS else math.nan for seconds in times]
     places = [place_in(line["results"] | line.get("texts", {})) for line in lines if has_places]
     is_copy = ["origin_step" in line for line in lines]
-    records.add(steps, columns, times, is_copy, [(at, x) for at, x in enumerate(places) if x])
+    return steps, columns, times, is_copy, [(at, x) for at, x in enumerate(places) if x]
 
 
-def _curves_in(line: _Object) -> _Object:
+def _curves_in(line: Line) -> Line:
     """A line's scalars and arrays."""
     kinds = line["kinds"]
     return {key: x for key, x in line["results"].items() if kinds.get(key, "array") == "array"}
@@ -250,7 +230,7 @@ def _elements(key: str, records: np.ndarray, values: np.ndarray | list[Any]) -> 
         yield Column(indexed(key, index) if index else key, records[kept], column[kept])
 
 
-def _by_key(results: Iterable[_Object]) -> Iterator[tuple[str, np.ndarray, tuple[Any, ...]]]:
+def _by_key(results: Iterable[Line]) -> Iterator[tuple[str, np.ndarray, tuple[Any, ...]]]:
     """A key, some of the records that have it, and its values there, until all have been given."""
     positions, rows = collections.defaultdict(list), collections.defaultdict(list)
     for position, result in enumerate(results):
@@ -261,8 +241,8 @@ def _by_key(results: Iterable[_Object]) -> Iterator[tuple[str, np.ndarray, tuple
         yield from zip(keys, itertools.repeat(np.array(records)), zip(*rows[keys], strict=True))
 
 
-def _flattened(record: _Object, prefix: str = "") -> _Object:
-    flat: _Object = {}
+def _flattened(record: Line, prefix: str = "") -> Line:
+    flat: Line = {}
     for name, value in record.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{name}/")

@@ -291,7 +291,7 @@ def test_layers_give_columns_however_many_they_are(tmp_path):
 
 @pytest.mark.parametrize("writer", [Jsonl, Csv])
 def test_arrays_across_batches_of_lines(tmp_path, monkeypatch, writer):
-    monkeypatch.setattr(jsonl_reader, "_LINES_AT_ONCE", 7)
+    monkeypatch.setattr(jsonl_reader, "LINES_AT_ONCE", 7)
     monkeypatch.setattr(csv_reader, "_CELLS_AT_ONCE", 40)
     monkeypatch.setattr(storage, "_BLOCK_SIZE", 1000)
     random, records, expected = np.random.default_rng(0), [], []
