@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxmetrics.core.exact import Array, Count, float_dtype
+from jaxmetrics.core.exact import Array, Count, float_dtype, namespace
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import InputMetric, Prepared, resolve
 from jaxmetrics.core.reductions import exact_sum
@@ -122,6 +122,13 @@ def unmasked(counts: MaskedCounts) -> list[Array]:
     return [functools.reduce(operator.mul, masks, count) for count, masks in counts]
 
 
+@np.errstate(all="ignore")  # a product that overflows is counted as non-finite
+def product(weights: Sequence[Array]) -> Array:
+    """The weights multiplied. NaN where any is negative, or two such would make a valid one."""
+    checked = (namespace(weight).where(weight < 0, np.nan, weight) for weight in weights)
+    return functools.reduce(operator.mul, checked)
+
+
 def observe(metric: Metric, sources: Sequence[Array]) -> Feed:
     """What the metric's `prepare` makes of one tick."""
     if not isinstance(metric, InputMetric):
@@ -192,10 +199,8 @@ def shaped_for(metric: InputMetric, over_time: bool, feed: Feed) -> Feed:
         return array.reshape(*ticks, count, *kept) if metric.flat else array
 
     masks = feed.masks if count else (jnp.bool_(False),)
-    # Two negative weights must not make a valid one.
-    weights = [jnp.where(weight < 0, np.nan, weight) for weight in feed.weights]
-    product = (functools.reduce(operator.mul, weights),) if weights else ()
-    return jax.tree.map(shaped, dataclasses.replace(feed, masks=masks, weights=product))
+    weights = (product(feed.weights),) if feed.weights else ()
+    return jax.tree.map(shaped, dataclasses.replace(feed, masks=masks, weights=weights))
 
 
 def _as_array(leaf: Any) -> Array:

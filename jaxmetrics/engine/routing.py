@@ -1,6 +1,6 @@
 """Decides which keys a call feeds, and checks what it feeds them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from jaxmetrics.core import keys
 from jaxmetrics.engine.checks import checked_feed
@@ -33,12 +33,16 @@ def readers_of(layouts: Sequence[Layout], source: str) -> list[tuple[Layout, Ent
 
 
 def feed_of(entry: Entry, inputs: Mapping[str, Feed], over_time: bool) -> Feed:
-    if missing := [source for source in entry.sources if source not in inputs]:
-        raise KeyError(
-            f"Key {entry.key!r} reads {' and '.join(map(repr, entry.sources))}, but "
-            f"{missing[0]!r} was not given. Feed them in the same call."
-        )
+    require_sources(entry.key, entry.sources, inputs)
     return checked_feed(entry, [inputs[source] for source in entry.sources], over_time)
+
+
+def require_sources(key: str, sources: Sequence[str], given: Container[str]) -> None:
+    if missing := [source for source in sources if source not in given]:
+        raise KeyError(
+            f"Key {key!r} reads {' and '.join(map(repr, sources))}, but {missing[0]!r} was not "
+            "given. Pass them in the same call."
+        )
 
 
 def _common_ticks(feeds: Mapping[str, Mapping[str, Feed]]) -> int:

@@ -22,7 +22,7 @@ from jaxmetrics.engine.group import Group
 from jaxmetrics.engine.metrics import from_groups
 from jaxmetrics.loggers.device import States, device_state, take
 from jaxmetrics.loggers.reducers import Part
-from jaxmetrics.loggers.values import MOST_ELEMENTS, SCALARS, all_of, as_input, copied, product
+from jaxmetrics.loggers.values import MOST_ELEMENTS, SCALARS, as_input, copied, wanted, weights_of
 
 _MOST_TICKS = 1024
 
@@ -101,9 +101,9 @@ def _block(ticks: list[Feed], kept: tuple[int, ...], dtype: np.dtype) -> Feed:
         return block
 
     observed = jax.tree.map(stacked, *(Feed("", x.value, integers=x.integers) for x in ticks))
-    mask, weights, skipped = stacked(*(all_of(x.masks, x.shape) for x in ticks)), [], []
+    mask, weights, skipped = stacked(*(wanted(x.masks, x.shape) for x in ticks)), [], []
     if any(tick.weights for tick in ticks):
-        weights = [stacked(*(product(tick.weights, tick.shape) for tick in ticks)).astype(dtype)]
+        weights = [stacked(*(weights_of(tick.weights, tick.shape) for tick in ticks)).astype(dtype)]
     if any(tick.skipped for tick in ticks):
         counts = (sum(unmasked(tick.skipped), np.zeros(tick.shape, np.uint32)) for tick in ticks)
         skipped = [(stacked(*counts), ())]

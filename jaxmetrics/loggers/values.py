@@ -12,8 +12,17 @@ import jax
 import numpy as np
 
 from jaxmetrics.core.exact import Array
-from jaxmetrics.engine.feeds import Feed
-from jaxmetrics.engine.values import Leading, Masked, Weighted, align, as_numbers, flatten_inputs
+from jaxmetrics.core.terms import all_of
+from jaxmetrics.engine.feeds import Feed, product
+from jaxmetrics.engine.values import (
+    Leading,
+    Masked,
+    Weighted,
+    align,
+    as_flags,
+    as_numbers,
+    flatten_inputs,
+)
 
 Captured = float | int | Feed  # whose arrays are private copies
 
@@ -31,25 +40,19 @@ def elements(feed: Feed) -> tuple[np.ndarray, np.ndarray | None]:
     array = np.asarray(feed.value)
     if not (feed.masks or feed.weights):
         return array.reshape(-1), None
-    weights = product(feed.weights, array.shape)
-    wanted = all_of(feed.masks, array.shape) & (weights != 0)
-    return array[wanted], weights[wanted] if feed.weights else None
+    if not feed.weights:
+        return array[wanted(feed.masks, array.shape)], None
+    weights = weights_of(feed.weights, array.shape)
+    kept = wanted([*feed.masks, weights], array.shape)
+    return array[kept], weights[kept]
 
 
-def all_of(masks: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
-    wanted = np.ones(shape, bool)
-    for mask in masks:
-        wanted &= np.asarray(mask) != 0
-    return wanted
+def wanted(masks: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(all_of([np.ones(shape, bool), *(as_flags(np.asarray(x)) for x in masks)]))
 
 
-@np.errstate(all="ignore")
-def product(weights: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
-    """The weights multiplied. NaN where any is negative, or two such would make a valid one."""
-    combined = np.ones(shape)
-    for weight in (np.asarray(each, np.float64) for each in weights):
-        combined *= np.where(weight < 0, np.nan, weight)
-    return combined
+def weights_of(weights: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(product([np.ones(shape), *(np.asarray(x, np.float64) for x in weights)]))
 
 
 def copied(key: str, array: Array) -> Array:
@@ -150,7 +153,7 @@ def as_float64(captured: Captured, masks: Iterable[Array] = ()) -> np.ndarray:
         array, masks = np.asarray(captured.value).astype(np.float64), (*masks, *captured.masks)
     else:
         array = np.array(math.inf if abs(captured) > sys.float_info.max else captured, np.float64)
-    return np.where(all_of(masks, array.shape), array, 0.0) if masks else array
+    return np.where(wanted(masks, array.shape), array, 0.0) if masks else array
 
 
 def skipped_earlier(captured: Iterable[Captured]) -> int:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jaxmetrics.core import keys
 from jaxmetrics.core.protocol import Transform
 from jaxmetrics.engine import layout
+from jaxmetrics.engine.routing import require_sources
 from jaxmetrics.engine.values import Masked, Weighted
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.formulas import Function, formula_for, overlaps
@@ -110,11 +111,7 @@ class Router:
             raise KeyError(f"No metric reads {list(names)}. Call add_metrics on this logger first.")
         plan = [each for each in self._readers.values() if set(names) & set(each.sources)]
         for accumulator, sources, _ in plan:
-            if missing := set(sources) - set(names):
-                raise KeyError(
-                    f"Key {accumulator.key!r} reads {' and '.join(map(repr, sources))}, but "
-                    f"{missing.pop()!r} was not given. Put them in the same call."
-                )
+            require_sources(accumulator.key, sources, names)
         known = {source for each in self._readers.values() for source in each.sources}
         for name in names:
             if name not in known:

@@ -133,7 +133,8 @@ def _over_classes(*operands: tuple[Array, Callable[[Array, Array], Array]]) -> t
 
     def start(array: Array, step: Callable[[Array, Array], Array]) -> Array:
         highest = np.inf if array.dtype.kind == "f" else np.iinfo(array.dtype).max
-        return np.array({lax.add: 0, lax.min: highest, lax.max: -highest}[step], array.dtype)
+        identity = 0 if step is lax.add else highest if step is lax.min else -highest
+        return np.array(identity, array.dtype)
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(step(x, y) for step, x, y in zip(steps, a, b, strict=True))
