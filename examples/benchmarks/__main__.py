@@ -17,7 +17,7 @@ from pathlib import Path
 
 ACCELERATOR = ["bins", "groups", "task_metrics", "rollouts", "training", "language_model_step"]
 SECTIONS = [
-    *["many_keys", "large_values", *ACCELERATOR, "programs", "taps", "instrumenting"],
+    *["many_keys", "large_values", *ACCELERATOR, "programs", "thresholds", "taps", "instrumenting"],
     *["host_logger", "many_records", "latency", "scaling", "accuracy", "reading", "event_files"],
     *["comparing", "intervals", "plotting", "watching", "diagnosis"],
 ]

@@ -54,7 +54,7 @@ def cost(program: jax.stages.Compiled) -> Cost:
             if kind == "while":
                 body, count = re.findall(r'body=(%[^\s,]+).*?"n":"(\d+)"', rest)[0]
                 total += int(count) * of(body, int(count))
-            elif kind in ("fusion", "custom-call", "sort", "copy"):
+            elif kind in ("fusion", "fusion-start", "custom-call", "sort", "copy"):
                 moved = " ".join([result, *(types[x] for x in re.findall(r"%[\w.-]+", operands))])
                 stacks = rf"\[{LAYERS},(?=\d+,)" if turns > 1 else r"$^"
                 total += 1, size_of(re.sub(stacks, "[", moved)), 0

@@ -52,7 +52,8 @@ def wanted(masks: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def weights_of(weights: Iterable[Array], shape: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(product([np.ones(shape), *(np.asarray(x, np.float64) for x in weights)]))
+    given = [np.asarray(each, np.float64) for each in weights]
+    return np.full(shape, product(given) if given else 1.0)
 
 
 def copied(key: str, array: Array) -> Array:
