@@ -50,6 +50,7 @@ CASES = [
     Case(cpu, "_MOST_STRANDS", NEVER, bins(32), (2**22,)),
     Case(cpu, "_PARTS", 1, bins(256), (2**22,)),
     Case(cpu, "_WORTH_PARTS", 0, jm.Quantiles(), (4096,)),
+    Case(passes, "_FEW", 0, jm.Summary(shape=64), (8, 64)),
     Case(passes, "FEW_GROUPS", 0, jm.By("g", jm.Mean(), 2), (2**20,), 2),
     Case(passes, "_FEW_TESTS", 0, jm.By("g", jm.Summary(), 48), (4096,), 48),
     Case(tally, "_FEW_CELLS", 0, bins(8), (2**22,)),

@@ -83,10 +83,11 @@ def test_reduce_by_code_is_exact(platform, shape, codes, groups):
     np.testing.assert_array_equal(found.maxima[0], totals(x, np.maximum, -np.inf))
 
 
-# A CPU changes its way above 2^17 values.
+# Platforms sum alike up to 8 values, and only a CPU changes its way again, above 2^17.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "size"), [("tpu", 31), ("cpu", 32), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)]
+    ("platform", "size"),
+    [("cuda", 8), ("cpu", 9), ("tpu", 31), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)],
 )
 def test_variances_keep_their_digits_beside_an_offset(platform, size):
     rng = np.random.default_rng(size)
@@ -214,7 +215,7 @@ def test_groups_of_a_sharded_value_exchange_only_their_tables():
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-@pytest.mark.parametrize(("dtype", "size"), [(jnp.bfloat16, 3000), (np.float16, 9), ("f4", 2)])
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.bfloat16, 3000), (np.float16, 9), ("f4", 10)])
 def test_each_form_leaves_out_what_is_masked_or_not_finite_and_leaks_no_tracer(
     platform, dtype, size
 ):

@@ -5,7 +5,8 @@ in 64 bits, which they have even where JAX's x64 mode is off, and TPUs in two wo
 flattens a sharded array, and none stores a copy of one to sum it.
 
 `operands` says what can be asked for, and `passes` hands that to `cpu`, `gpu` or `tpu`. The first
-two share `wide`, the 64-bit pass, and `scatters`, which reduces by group.
+two share `wide`, the 64-bit pass, and `scatters`, which reduces by group. An array of a few
+elements takes `tpu`'s form on every back end.
 """
 
 from jaxmetrics.core.reductions.gpu import side_by_side

@@ -13,6 +13,7 @@ from jaxmetrics.core.reductions import cpu, gpu, tpu
 from jaxmetrics.core.reductions.operands import Axes, Elementwise, Operands, Squares
 from jaxmetrics.core.reductions.scatters import tested
 
+_FEW = 8  # elements, for which two words cost less than converting to 64 bits and back
 FEW_GROUPS = 4  # a pass for each of this many costs any processor less than a scatter
 _FEW_TESTS = 2**22  # an accelerator makes this many in the time that it takes to launch a scatter
 
@@ -41,6 +42,8 @@ def reduce_elementwise(
     if leaves[0].size == 1 and axes is None:
         only = elementwise(jax.tree.map(jnp.squeeze, arrays)).ready()
         return only.map(sums=Total.of, counts=Count.of, squares=Squares.of)
+    if leaves[0].size <= _FEW:
+        return tpu.reduce_elementwise(elementwise, arrays, axes)
     on_cpu = functools.partial(cpu.reduce_elementwise, elementwise, axes=axes)
     on_gpu = functools.partial(gpu.reduce_elementwise, for_gpu or elementwise, axes=axes)
     elsewhere = functools.partial(tpu.reduce_elementwise, elementwise, axes=axes)
