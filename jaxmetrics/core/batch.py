@@ -34,7 +34,7 @@ from jaxmetrics.core.reductions import (
 )
 from jaxmetrics.core.reductions.operands import Axes
 from jaxmetrics.core.reductions.passes import FEW_GROUPS
-from jaxmetrics.core.terms import Term, all_of, is_finite, masked, operands_of, shape_of
+from jaxmetrics.core.terms import Term, Terms, all_of, is_finite, masked, operands_of, shape_of
 
 if TYPE_CHECKING:
     from jaxmetrics.core.membership import Membership
@@ -155,7 +155,7 @@ class Batch:
             A named tuple of `count`, `weight` (Σw, or None without `sums`), `sums`, `counts`,
             `maxima` and `norms`. Each sum is a `Total`, and each count a `Count`.
         """
-        terms = Operands(list(sums), list(counts), list(maxima), list(norms))
+        terms = Terms(list(sums), list(counts), list(maxima), list(norms))
         if self._membership and scale is None and self._membership.suits(terms, by, given):
             return self._membership.reduce(terms, by, given)
         batch = self
@@ -238,6 +238,7 @@ def _made_from(
 ) -> Batch:
     valid = all_of([*map(is_finite, checked), *wanted] or [jnp.ones(shape_of(values), bool)])
     shown = valid.astype(float_dtype()) if weights is None else masked(valid, weights, 0)
+    # These masked arrays are for metrics that read them. `reduce` reads the raw ones below.
     batch = Batch(masked(valid, values, 0), valid, shown, _integers=masked(valid, integers, 0))
     return with_private(
         batch,
@@ -285,7 +286,7 @@ def raw_values(batch: Batch) -> Any:
     return batch._skipped and batch._raw_values
 
 
-def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: int = 0) -> Reduced:
+def reduced(batch: Batch, terms: Terms, codes: Array | None = None, groups: int = 0) -> Reduced:
     """Reduces what the functions in `terms` make of the valid observations, by code if given."""
     shape = shape_of(batch._raw_values)
     raw = {
@@ -308,7 +309,7 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
         partial = jax.tree.map(lambda x: jnp.broadcast_to(x, codes.shape), partial)
         found = reduce_groups(partial, codes, groups)
     else:
-        operands = operands_of(terms, False, **raw)
+        operands = operands_of(terms, bit_masks=False, **raw)
         found, skipped = _by_element(batch, operands, codes.reshape(shape), groups)
     if batch._skipped:
         batch._skipped.offer(skipped)
@@ -319,18 +320,19 @@ def reduced(batch: Batch, terms: Operands, codes: Array | None = None, groups: i
     return Reduced(count, weight, found.sums["terms"], found.counts["terms"], found.maxima, norms)
 
 
-def _along(axes: Axes, terms: Operands, raw: dict[str, Any]) -> tuple[Operands, Count]:
+def _along(axes: Axes, terms: Terms, raw: dict[str, Any]) -> tuple[Operands, Count]:
     """Reduces along some axes, and counts the non-finite observations."""
     shape = shape_of(raw["values"])
     if any(terms) or raw["checked"] or raw["wanted"]:
+        # Each back end shapes `raw` as it needs, calls its function on that, and reduces that.
         found = reduce_elementwise(
-            lambda raw: operands_of(terms, False, **raw),
+            lambda raw: operands_of(terms, bit_masks=False, **raw),
             raw,
             axes,
-            for_gpu=lambda raw: operands_of(terms, True, **raw),
+            for_gpu=lambda raw: operands_of(terms, bit_masks=True, **raw),
         )
     else:
-        found = operands_of(terms, False, **raw)  # of which there are none to reduce
+        found = operands_of(terms, bit_masks=False, **raw)  # of which there are none to reduce
     skipped = found.counts.pop("skipped", Count.of(0))
     size = math.prod(shape if axes is None else (shape[axis] for axis in axes))
     found.counts.setdefault("valid", Count.of(size) - skipped)

@@ -59,7 +59,7 @@ class Mean(Unordered):
     """
 
     flat = False
-    on_host = True
+    on_host = True  # `compute` also takes NumPy's arrays
 
     def init(self) -> Quotient:
         return Quotient.zero()

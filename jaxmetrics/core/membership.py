@@ -22,8 +22,8 @@ from jaxmetrics.core.batch import (
     with_private,
 )
 from jaxmetrics.core.exact import Array, Count
-from jaxmetrics.core.reductions import Operands, in_range
-from jaxmetrics.core.terms import shape_of
+from jaxmetrics.core.reductions import in_range
+from jaxmetrics.core.terms import Terms, shape_of
 
 
 def map_groups(
@@ -55,7 +55,7 @@ class Membership(NamedTuple):
     code: jax.Array
     axis_name: Hashable
 
-    def suits(self, terms: Operands, by: Codes | None, given: Any) -> bool:
+    def suits(self, terms: Terms, by: Codes | None, given: Any) -> bool:
         """Whether nothing but scalars in `given` can differ from one group to the next."""
         values = self.everyone._raw_values
         if any(np.ndim(x) for x in jax.tree.leaves(given)):
@@ -66,7 +66,7 @@ class Membership(NamedTuple):
         functions = jax.tree.leaves(terms, is_leaf=callable)
         return not _closes_over_arrays(lambda *x: [f(*x) for f in functions], *arguments)
 
-    def reduce(self, terms: Operands, by: Codes | None, given: Any) -> Reduced:
+    def reduce(self, terms: Terms, by: Codes | None, given: Any) -> Reduced:
         """This group's part of `Batch.reduce` for all."""
         batch, values = self.everyone, self.everyone._raw_values
         if given is not None:  # each observation gets those of its own group

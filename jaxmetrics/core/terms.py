@@ -14,12 +14,13 @@ from jaxmetrics.core.reductions import Operands
 from jaxmetrics.core.reductions.operands import bits_of
 
 Term = Callable[..., Array]  # an elementwise function of a batch's values
+Terms = Operands  # with a term in the place of each operand that it will make
 
 
 def operands_of(
-    terms: Operands,
-    in_words: bool,
+    terms: Terms,
     *,
+    bit_masks: bool,
     values: Any,
     weights: Array | None,
     wanted: Sequence[Array],
@@ -29,40 +30,40 @@ def operands_of(
     """Each term's masked results, beside any weights and any flags for skipped and for valid.
 
     Args:
-        in_words: Whether to mask by words of 32 bits. For a GPU, XLA would store bools that several
+        bit_masks: Whether to mask by integers' bits. For a GPU, XLA would store bools that several
             operands share, since they are small, and so read the value twice.
         values: A batch's raw values, which are not masked. Nor are its `weights`.
         wanted: Its masks.
         checked: The floats that must be finite.
         earlier: Counts of values that were skipped before they reached the batch.
     """
-    usable = [(_ones_if_finite if in_words else is_finite)(floats) for floats in checked]
+    usable = [(_ones_if_finite if bit_masks else is_finite)(floats) for floats in checked]
 
     def if_valid(tree: Any, otherwise: float = 0) -> Any:
         for mask in (*usable, *wanted):
             tree = masked(mask, tree, otherwise)
         return tree
 
-    found = jax.tree.map(lambda term: _applied(term, values), terms, is_leaf=callable)
-    if any(x.dtype.kind not in "biu" for x in jax.tree.leaves(found.counts)):
+    applied = jax.tree.map(lambda term: _applied(term, values), terms, is_leaf=callable)
+    if any(x.dtype.kind not in "biu" for x in jax.tree.leaves(applied.counts)):
         raise TypeError(
             "Batch.reduce got a function in counts= that gives floats. Return bools or integers, "
             "or move it to sums=."
         )
-    sums, squares = if_valid(({"terms": found.sums}, found.squares))
+    sums, squares = if_valid(({"terms": applied.sums}, applied.squares))
     if weights is not None:
-        sums = if_valid({"terms": [weights * x for x in found.sums], "weight": weights})
-        squares = if_valid([weights**0.5 * x for x in found.squares])
-    elif in_words and jnp.square in terms.sums:  # a GPU then masks once, for the sum and for this
+        sums = if_valid({"terms": [weights * x for x in applied.sums], "weight": weights})
+        squares = if_valid([weights**0.5 * x for x in applied.squares])
+    elif bit_masks and jnp.square in terms.sums:  # a GPU then masks once, for the sum and for this
         sums["terms"][terms.sums.index(jnp.square)] = jnp.square(if_valid(values))
-    counts = {"terms": if_valid(found.counts)}
+    counts = {"terms": if_valid(applied.counts)}
     if usable:
         counts["skipped"] = all_of([~all_of(usable).astype(bool), *wanted])
     if earlier is not None:
         counts["skipped"] = earlier + jnp.astype(counts.get("skipped", False), earlier.dtype)
     if wanted:
         counts["valid"] = if_valid(wanted[0])
-    return Operands(sums, counts, if_valid(found.maxima, -np.inf), squares)
+    return Operands(sums, counts, if_valid(applied.maxima, -np.inf), squares)
 
 
 def _applied(term: Term, values: Any) -> Any:

@@ -34,7 +34,7 @@ def measure(recipe: Recipe, feeds: Sequence[Feed]) -> Arrays:
     cuts = _cuts(recipe, feeds[0])
     if cuts or jax.sharding.get_abstract_mesh().explicit_axes:
         return _in_blocks(recipe, cuts, feeds)
-    return kernels.measure(recipe, False, feeds)
+    return kernels.measure_apart(recipe, False, feeds)
 
 
 def most_blocks(kind: jax.core.ShapedArray) -> int:
@@ -98,7 +98,7 @@ def _in_blocks(recipe: Recipe, cuts: tuple[_Cut, ...], feeds: Sequence[Feed]) ->
         return dataclasses.replace(feed, form=feed.form._replace(shape=shape))
 
     def measure_each(feeds: Sequence[Feed]) -> Arrays:
-        one_block = functools.partial(kernels.measure, recipe, False)
+        one_block = functools.partial(kernels.measure_apart, recipe, False)
         return vmap_over(one_block, len(cuts))([in_blocks(feed) for feed in feeds])
 
     spec = PartitionSpec(*(each.explicit for each in cuts))

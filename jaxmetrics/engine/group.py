@@ -27,7 +27,7 @@ from jaxmetrics.engine.packing import WORDS, Arrays
 from jaxmetrics.engine.recipe import Recipe
 
 _CHEAP_BYTES = 4096  # of one key's state and value together
-MOST_STACKED = 2**14  # elements of a value; a larger one is measured where it lies
+MOST_STACKED = 2**14  # elements of a value; a larger one is reduced where it lies
 _SHORT_STRETCH = 31  # keys, which are few enough to redo at every call
 
 
@@ -147,7 +147,7 @@ class Group:
         recipe, arrays = self.recipe, self.reshaped(()).arrays
         if len(stacks) > 1 and is_measured(recipe.metric):  # so that the merge compiles only once
             keys = [self.layout.entries[row].key for index, _ in stacks for row in index]
-            parts = [kernels.measure(recipe, over_time, stackable) for _, stackable in stacks]
+            parts = [kernels.measure_apart(recipe, over_time, stackable) for _, stackable in stacks]
             return self.followed(keys, rows.joined(rows.apart(parts)))
         new = []
         for index, stackable in stacks:

@@ -57,11 +57,11 @@ def advance(recipe: Recipe, over_time: bool, arrays: Arrays, feeds: Sequence[Fee
 
 
 @compiled(0, 1)
-def measure(recipe: Recipe, over_time: bool, feeds: Sequence[Feed]) -> Arrays:
+def measure_apart(recipe: Recipe, over_time: bool, feeds: Sequence[Feed]) -> Arrays:
     """A row for each feed alone."""
 
     def measure_row(_: Arrays, awaited: Array | None, feed: Feed) -> Arrays:
-        return recipe.measure(awaited, feed, over_time)
+        return recipe.measure_apart(awaited, feed, over_time)
 
     measure_all = functools.partial(_each_row, measure_row, recipe, over_time)
     return wherever_sharded(measure_all, empty(recipe, len(feeds)), feeds)
@@ -87,7 +87,8 @@ def _each_row(
         if len(ready) > 1:
             return jax.vmap(function)(arrays, awaited, jax.vmap(shaped)(stacked(ready)))
         row, awaited = jax.tree.map(lambda array: array[0], (arrays, awaited))
-        return jax.tree.map(lambda array: array[None], function(row, awaited, shaped(ready[0])))
+        row = function(row, awaited, shaped(ready[0]))  # such as `Recipe.advance`, for the one key
+        return jax.tree.map(lambda array: array[None], row)
 
 
 @compiled(0, 1)

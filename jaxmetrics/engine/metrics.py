@@ -114,6 +114,7 @@ class Metrics:
             mask: Non-zero where values count. It is a scalar, has the observations' rank, or has
                 the rank before the metric's `shape`.
         """
+        # The way from here to a sum is laid out in `engine/__init__.py`.
         return self._updated(flatten_inputs(values, mask), over_time=False)
 
     def extend(self, values: Any, *, mask: Any = None) -> "Metrics":

@@ -135,7 +135,7 @@ class Recipe:
             ticks += _ticks(batch, over_time)
         return self.packing.pack(Row(state, nonfinite + _missing(awaited, feed, batch), ticks))
 
-    def measure(self, awaited: Array | None, feed: Feed, over_time: bool) -> Arrays:
+    def measure_apart(self, awaited: Array | None, feed: Feed, over_time: bool) -> Arrays:
         """A row for one feed alone, to follow the state through `then`."""
         assert isinstance(self.metric, Unordered)
         batch = _batch(feed)

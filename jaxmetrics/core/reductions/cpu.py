@@ -70,11 +70,11 @@ def _maximum(floats: jax.Array) -> Strand:
 
 
 def _one_pass(strands: Sequence[Strand], axes: Axes) -> list[jax.Array]:
-    """The sum itself: one loop, in which each strand is combined by its own `step`."""
+    """The sum itself: `lax.reduce` combines each strand by its `step`, which for a sum adds."""
     # XLA would make a plain reduction of one with a single live result, so zeros go along.
     zeros = strands[0]._replace(array=jnp.zeros_like(strands[0].array, np.int32), step=lax.add)
     arrays, starts, combine = reducer([*strands, zeros._replace(start=0)])
-    if axes is None and arrays[0].size > _ONE_THREAD:
+    if axes is None and arrays[0].size > _ONE_THREAD:  # each row first, then the rows' results
         arrays = lax.reduce(arrays, starts, combine, tuple(range(1, arrays[0].ndim)))
     first, *others, zero = lax.reduce(arrays, starts, combine, axes or tuple(range(arrays[0].ndim)))
     return [first + zero.astype(first.dtype), *others]

@@ -33,7 +33,7 @@ def strands_of(
 
     def total(floats: jax.Array | Total) -> Strand:
         dtype = jax.tree.leaves(floats)[0].dtype
-        return Strand(as_float64(floats), functools.partial(in_two_words, dtype=dtype))
+        return Strand(as_float64(floats), functools.partial(in_two_words, dtype=dtype), lax.add)
 
     def count(integers: jax.Array | Count) -> Strand:
         if isinstance(integers, Count) or not fits_a_word(integers):
