@@ -145,18 +145,6 @@ def read_blocks(files: Sequence[tuple[Entry, int]]) -> Iterator[tuple[Entry, int
         yield from _fetch(batch)
 
 
-def read_whole(entry: Entry) -> bytes:
-    """A file's bytes, all from one version of it.
-
-    Raises:
-        ChangedError: A file in S3 no longer has the size that was listed.
-    """
-    # s3fs would fetch a large file in pieces, without noticing if it is replaced in between.
-    if isinstance(entry.file, Url) and entry.file.is_at_s3:
-        return b"".join(data for _, _, data in read_blocks([(entry, 0)]))
-    return entry.file.read_bytes()
-
-
 def read_json(file: Location, known: int, parse: Callable[[Any], _Content]) -> _Content | None:
     """A small file with a `version` up to `known`. None if it is absent, or empty.
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmetrics.core import keys
 from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Count, divide, float_dtype, namespace
-from jaxmetrics.core.metric import Metric, checked_sizes
+from jaxmetrics.core.metric import Metric, State, checked_sizes
 from jaxmetrics.core.protocol import Unordered
 from jaxmetrics.core.reductions import exact_sum
 from jaxmetrics.results.kinds import BinCounts, Image
@@ -23,33 +23,35 @@ from jaxmetrics.stats.tally import count_where, has_few_cells, tally
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Binned(Unordered):
+class Binned(Unordered):
+    """Keeps a count, or a total weight, in each of a fixed number of bins."""
+
     flat = False
 
     @property
     @abc.abstractmethod
     def _bin_count(self) -> int: ...
 
-    @abc.abstractmethod
     def _bins(self, values: Any) -> Array:
-        """The bin of each observation."""
+        """The bin of each observation: by default, the first array that `prepare` gave."""
+        return values[0]
 
-    def init(self) -> Count:
+    def init(self) -> State:
         return Count.zero((self._bin_count,))
 
-    def measure(self, batch: Batch) -> Count:
+    def measure(self, batch: Batch) -> State:
         return self.update(self.init(), batch)
 
-    def update(self, state: Count, batch: Batch) -> Count:
+    def update(self, state: State, batch: Batch) -> State:
         return tally(state, batch, self._bins)
 
-    def merge(self, a: Count, b: Count) -> Count:
+    def merge(self, a: State, b: State) -> State:
         return a + b
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Histogram(_Binned):
+class Histogram(Binned):
     """Counts the observations in bins of your choice.
 
     The result has one more count than there are edges. The first counts the values below
@@ -129,7 +131,7 @@ def flat_index(cells: Sequence[Array], grid: Sequence[int]) -> tuple[Array, Arra
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Heatmap(_Binned):
+class Heatmap(Binned):
     """Counts the visits to each cell of a grid. Dashboards show it as a picture.
 
     Log integer coordinates, with a last axis that has one for each axis of the grid. A cell outside
@@ -167,13 +169,10 @@ class Heatmap(_Binned):
             )
         return flat_index([cells[..., axis] for axis in range(len(self.grid))], self.grid)
 
-    def _bins(self, values: tuple[Array, Array]) -> Array:
-        return values[0]
-
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Categories(_Binned):
+class Categories(Binned):
     """The share of the observations in each category, as a dict by name.
 
     Log integer codes that index `names`, such as the actions that an agent took. A code that is out

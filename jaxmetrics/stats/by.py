@@ -160,7 +160,7 @@ class By(Wrapper):
             return jax.vmap(select)(np.arange(self._count) == code, merged, state)
         # The barrier has the whole row computed before any of it is overwritten in place.
         row = jax.lax.optimization_barrier(advance(_at(state, code), observed))
-        innermost = _unwrapped(self.metric)
+        innermost = unwrapped(self.metric)
         if not isinstance(innermost, Unordered):  # the other groups have a tick with no data
             shape = batch.valid.shape
             if is_ours(innermost):  # a user's metric may rely on the shape that it is fed
@@ -197,7 +197,7 @@ def _has_rows(observed: Any) -> bool:
     return any(isinstance(node, Prepared) and node.rows for node in nodes)
 
 
-def _unwrapped(metric: Metric) -> Metric:
+def unwrapped(metric: Metric) -> Metric:
     """The metric inside any built-in wrappers, none of which has a state of its own."""
     while isinstance(metric, Wrapper) and is_ours(metric):
         metric = vars(metric)["metric"]

@@ -31,10 +31,6 @@ class Sizes(NamedTuple):
     def unit(self) -> jax.Array:
         return power_of_two_below(self.largest)
 
-    def norm(self) -> jax.Array:
-        """The Euclidean norm, √Σ w x²."""
-        return jnp.sqrt(self.squares.rounded()) * self.unit
-
     def beside(self, largest: jax.Array) -> "Sizes":
         """The same sums, in the unit of a larger observation."""
         # Not 0, which would make NaN of a sum that has overflowed.

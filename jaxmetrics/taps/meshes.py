@@ -12,10 +12,9 @@ import jax
 
 from jaxmetrics.core.axes import varying_axes
 from jaxmetrics.core.mean import Mean
-from jaxmetrics.core.metric import Metric, is_ours
-from jaxmetrics.core.protocol import Wrapper
 from jaxmetrics.engine.feeds import Feed
 from jaxmetrics.engine.values import Masked
+from jaxmetrics.stats.by import unwrapped
 from jaxmetrics.stats.ema import Ema
 from jaxmetrics.stats.last import Last
 from jaxmetrics.stats.magnitude import Magnitude
@@ -75,7 +74,7 @@ class Placement(NamedTuple):
         if self.axes and not reader.entry.recipe.replicated:
             roles = tap.roles(self.values)
             copies |= self.split - self._counted(reader, [roles[name] for name in inputs])
-            if isinstance(_unwrapped(reader.entry.metric), Ratio):
+            if isinstance(unwrapped(reader.entry.metric), Ratio):
                 self._require_alike(reader, [roles[name] for name in inputs])
         if not copies:
             return dict(inputs)
@@ -89,7 +88,7 @@ class Placement(NamedTuple):
         if value.axes or value.has_input or (masks.axes and masks.has_input):
             return value.axes | masks.axes
         # A constant, such as `len(x)`, describes the device's own part of something.
-        adds_up = not isinstance(_unwrapped(reader.entry.metric), _UNCHANGED_BY_COPIES)
+        adds_up = not isinstance(unwrapped(reader.entry.metric), _UNCHANGED_BY_COPIES)
         if len(self.varying) > 1 and not masks.axes and adds_up:
             names = sorted(map(repr, self.varying))
             refuse(
@@ -109,12 +108,6 @@ class Placement(NamedTuple):
                 "in a shard_map, since one side of the Ratio differs between devices that hold "
                 "copies of the other. Tap each device's own share of both, or the psum of both.",
             )
-
-
-def _unwrapped(metric: Metric) -> Metric:
-    while isinstance(metric, Wrapper) and is_ours(metric):
-        metric = metric.inner
-    return metric
 
 
 def tracked_axes(axes: Iterable[Hashable]) -> set[Hashable]:

@@ -14,10 +14,10 @@ from jaxmetrics.analysis.compare.tables import FORMATS
 from jaxmetrics.analysis.load.loading import load_runs
 from jaxmetrics.analysis.load.run import LoadedRun
 from jaxmetrics.analysis.load.selection import Where
-from jaxmetrics.analysis.output import output_file
 from jaxmetrics.analysis.page.document import to_html
 from jaxmetrics.analysis.plot.comparison import plot_comparison
 from jaxmetrics.analysis.plot.curves import plot_runs
+from jaxmetrics.analysis.plot.figures import output_file
 from jaxmetrics.analysis.status.watching import Watcher
 from jaxmetrics.results.text import printable
 

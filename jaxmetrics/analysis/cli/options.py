@@ -1,6 +1,7 @@
 """The flags of each command. Most are named like the Python argument that they set."""
 
 import argparse
+import functools
 
 from jaxmetrics.analysis.compare.bootstrap import INTERVALS
 from jaxmetrics.analysis.compare.tables import FORMATS
@@ -137,22 +138,16 @@ def _interval(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _picture(parser: argparse.ArgumentParser) -> None:
+def _out(default: str, what: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out",
-        default="curves.png",
-        metavar="FILE",
-        help="the picture to write, such as a .png, .svg or .pdf (default: %(default)s)",
+        "--out", default=default, metavar="FILE", help=f"{what} (default: {default})"
     )
 
 
-def _page(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        default="runs.html",
-        metavar="FILE",
-        help="the page to write, or - for standard output (default: %(default)s)",
-    )
+_picture = functools.partial(
+    _out, "curves.png", "the picture to write, such as a .png, .svg or .pdf"
+)
+_page = functools.partial(_out, "runs.html", "the page to write, or - for standard output")
 
 
 def _scores(parser: argparse.ArgumentParser) -> None:
@@ -175,7 +170,7 @@ def _scores(parser: argparse.ArgumentParser) -> None:
     add(
         "--normalize",
         metavar="LOW,HIGH|FILE",
-        help="the scores that become 0 and 1, such as 0,500, or a JSON file with those "
+        help="the scores that become 0 and 1, as in --normalize=-20,15, or a JSON file with those "
         'of each task: {"task": [low, high], ...}',
     )
     add(

@@ -15,10 +15,10 @@ from jaxmetrics.analysis.compare.bootstrap import Interval
 from jaxmetrics.analysis.load.loading import Runs, load_runs
 from jaxmetrics.analysis.load.roles import direction_text, is_lower_better
 from jaxmetrics.analysis.load.run import LoadedRun
-from jaxmetrics.analysis.output import Out, output_file
 from jaxmetrics.analysis.page.privacy import redactor
 from jaxmetrics.analysis.page.snapshots import Snapshots, snapshots_of
 from jaxmetrics.analysis.page.table import columns_of, table_keys
+from jaxmetrics.analysis.plot.figures import Out, output_file
 from jaxmetrics.analysis.plot.layout import COLOURS, Panel, known_keys, lay_out, troubled_first
 from jaxmetrics.analysis.plot.notes import name_of
 from jaxmetrics.analysis.plot.view import Steps, View

@@ -11,8 +11,8 @@ from jaxmetrics.analysis.compare.rows import score_rows
 from jaxmetrics.analysis.compare.scores import Normalize, Scores, Scoring
 from jaxmetrics.analysis.load import groups
 from jaxmetrics.analysis.load.loading import Runs
-from jaxmetrics.analysis.output import Out, output_file
 from jaxmetrics.analysis.plot import figures
+from jaxmetrics.analysis.plot.figures import Out, output_file
 from jaxmetrics.analysis.plot.notes import listed, notes_on_span
 from jaxmetrics.core.keys import Key, as_key
 

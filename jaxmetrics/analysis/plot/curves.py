@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxmetrics.analysis.compare.bootstrap import Interval
 from jaxmetrics.analysis.load.loading import Runs, load_runs
-from jaxmetrics.analysis.output import Out, output_file
 from jaxmetrics.analysis.plot import figures
+from jaxmetrics.analysis.plot.figures import Out, output_file
 from jaxmetrics.analysis.plot.grids import Grid
 from jaxmetrics.analysis.plot.layout import GroupCurves, Layout, lay_out
 from jaxmetrics.analysis.plot.notes import name_of

@@ -1,5 +1,6 @@
 """What all matplotlib pictures share: their size, colours, legend, texts and files."""
 
+import os
 import re
 import textwrap
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Out = str | os.PathLike[str] | None
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 _PRINT_DPI = 300
@@ -130,6 +132,17 @@ def add_legend(figure: "Figure", labels: Sequence[str], captions: Sequence[str])
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **LITERAL)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
+
+
+def output_file(out: Out) -> Path | None:
+    """The file that `out=` names, if any. Call it before the work, so that a mistake costs none."""
+    if out is None:
+        return None
+    if "://" in os.fspath(out):
+        raise ValueError(f"{out!r} is a URL, but pictures and pages are saved to local files.")
+    if out == "-":
+        raise ValueError("'-' is not a file. Give a name, such as curves.png.")
+    return Path(out).expanduser()
 
 
 def save(figure: "Figure", path: Path | None) -> None:

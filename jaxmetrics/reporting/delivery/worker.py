@@ -81,11 +81,9 @@ class Worker:
 
     def _run_task(self, task: Task, size: int, step: int | None) -> None:
         self._last_progress = self._last_progress or time.monotonic()
-        try:
+        with self._failures.caught(self._activity, step):
             task()
             self._last_progress = time.monotonic()
-        except BaseException as error:
-            self._failures.add(error, self._activity, step)
         self._bytes_out += size
 
 

@@ -101,8 +101,6 @@ def blocks(parts: Sequence[Part], start: int = 0) -> Iterator[tuple[int, bytes]]
 
 def joined(parts: Sequence[Part]) -> bytes:
     """The bytes of some parts that follow each other."""
-    if len(parts) == 1:
-        return storage.read_whole(parts[0].entry)
     return b"".join(data for _, data in blocks(parts))
 
 

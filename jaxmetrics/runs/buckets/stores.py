@@ -62,10 +62,6 @@ class Url:
     def is_at_google(self) -> bool:
         return self.scheme in _GOOGLE_SCHEMES
 
-    @property
-    def is_at_s3(self) -> bool:
-        return self.scheme in _S3_SCHEMES
-
     def with_name(self, name: str) -> "Url":
         return self.parent / name
 
@@ -157,7 +153,7 @@ def put_if_unchanged(file: Url, data: bytes, version: str | None) -> bool:
 def _condition(file: Url, version: str | None) -> dict[str, object]:
     if file.is_at_google:
         return {"mode": "create"} if version is None else {"if_generation_match": int(version)}
-    if file.is_at_s3:
+    if file.scheme in _S3_SCHEMES:
         # s3fs sends a file of over two chunks in pieces, and would then drop `IfMatch`.
         condition = {"mode": "create"} if version is None else {"IfMatch": version}
         return {**condition, "chunksize": _LARGEST_S3_PUT // 2}

@@ -14,12 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics.core import keys
-from jaxmetrics.core.batch import Batch
 from jaxmetrics.core.exact import Array, Total, as_floats, float_dtype, namespace
 from jaxmetrics.core.metric import Metric
 from jaxmetrics.core.protocol import Prepared, Unordered
-from jaxmetrics.stats.bins import flat_index
-from jaxmetrics.stats.tally import tally
+from jaxmetrics.stats.bins import Binned, flat_index
 
 ANY_CLASS = 2**31 - 1  # stands for the number of classes where that is unknown
 
@@ -46,10 +44,8 @@ class TaskMetric(Unordered):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class TableMetric(TaskMetric):
+class TableMetric(TaskMetric, Binned):
     """Keeps the total weight in each cell of a table that has a row for each label."""
-
-    flat = False
 
     @property
     @abc.abstractmethod
@@ -62,17 +58,12 @@ class TableMetric(TaskMetric):
     def _table(self, state: Total) -> Total:
         return jax.tree.map(lambda words: words.reshape(self._table_shape), state)
 
+    @property
+    def _bin_count(self) -> int:
+        return math.prod(self._table_shape)
+
     def init(self) -> Total:
-        return Total.zero((math.prod(self._table_shape),))
-
-    def measure(self, batch: Batch) -> Total:
-        return self.update(self.init(), batch)
-
-    def update(self, state: Total, batch: Batch) -> Total:
-        return tally(state, batch, lambda values: values[0])
-
-    def merge(self, a: Total, b: Total) -> Total:
-        return a + b
+        return Total.zero((self._bin_count,))
 
 
 def checked_count(metric: Metric, name: str, count: int) -> int:

@@ -87,7 +87,7 @@ class Finish(Edit):
         kept = self.named(tap).without(functools.partial(is_selected, self.skip))
         if kept is not None and equation.primitive is tap_p:
             return equation.replace(params=equation.params | {"tap": kept})
-        return _too_late(equation, kept)
+        return dropped(equation, kept)
 
     def for_rules(self, equation: core.JaxprEqn, prefix: str) -> Edit:
         return _TooLate(self.skip).for_rules(equation, prefix)
@@ -103,16 +103,11 @@ class _TooLate(Edit):
         lost = [key for key in tap.keys if not is_selected(self.quiet, key)]
         if lost and equation.primitive is tap_p:
             warn_too_late(lost)
-        return _too_late(equation, tap if lost else None)
+        return dropped(equation, tap if lost else None)
 
     def for_rules(self, equation: core.JaxprEqn, prefix: str) -> Edit:
         own = search.tapped_keys(equation.params["call_jaxpr"], prefix)
         return _TooLate((*self.quiet, *sorted(own)))
-
-
-def dropped(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    """Nothing for a `tap`, and the identity for a `tap_grad`."""
-    return _too_late(equation, None)
 
 
 def edited(jaxpr: Jaxpr, edit: Edit, prefix: str = "") -> Jaxpr:
@@ -171,7 +166,7 @@ def _edited_late(thunk: Callable, edit: Edit, prefix: str, *args: Any) -> tuple[
 _edited_thunk = linear_util.transformation2(_edited_late)
 
 
-def _too_late(equation: core.JaxprEqn, tap: Any) -> core.JaxprEqn | None:
+def dropped(equation: core.JaxprEqn, tap: Any = None) -> core.JaxprEqn | None:
     """Nothing for a `tap`. For a `tap_grad`, the identity, whose transpose warns of `tap`."""
     if equation.primitive is tap_p:
         return None

@@ -1,9 +1,8 @@
 """Draws line plots and confusion matrices, with axes, as pictures."""
 
-import contextlib
 import io
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,8 @@ def line_plot(values: np.ndarray) -> Picture:
     """The values against their index along the last axis, with a line for each row."""
     rows = list(np.ndindex(values.shape[:-1]))
     marker = "." if values.shape[-1] <= _MOST_MARKED_POINTS else ""
-    with _figure(7, 4.4) as figure:
+    with _drawing:
+        figure = _require("matplotlib.figure").Figure((7, 4.4))
         axes = figure.add_subplot(xlabel="index")
         colours = _require("matplotlib").colormaps["viridis"].resampled(len(rows))
         for number, row in enumerate(rows):
@@ -52,7 +52,8 @@ def confusion_matrix(counts: np.ndarray, labels: Sequence[str]) -> Picture:
     has_counts = classes <= _MOST_CLASSES_WITH_COUNTS
     cell = max(0.5, 0.09 * len(_count(most)) + 0.15) if has_counts else 0.16
     side = float(np.clip(classes * cell, 3, 14 if has_counts else 10))
-    with _figure(side, side) as figure:
+    with _drawing:
+        figure = _require("matplotlib.figure").Figure((side, side))
         axes = figure.add_axes((0, 0, 1, 1), xlabel="predicted", ylabel="true")
         image = axes.imshow(counts, cmap="Blues", vmin=0, vmax=most or 1)
         scale, ticks = figure.add_axes((1.03, 0, 0.04, 1)), _ticks(counts.dtype.kind != "f")
@@ -81,13 +82,6 @@ def _shortened(label: str) -> str:
     """Cuts the middle, since names often differ only at one end."""
     text, half = printable(label), _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
-
-
-@contextlib.contextmanager
-def _figure(width: float, height: float) -> Iterator[Any]:
-    with _drawing:
-        make = _require("matplotlib.figure").Figure
-        yield make((width, height))
 
 
 def _picture(figure: Any) -> Picture:
