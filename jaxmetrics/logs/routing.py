@@ -1,5 +1,6 @@
 """Routes each put to the keys that read it."""
 
+import contextlib
 import functools
 import operator
 import threading
@@ -9,10 +10,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxmetrics.core import keys
+from jaxmetrics.core.exact import as_floats, is_half
 from jaxmetrics.core.protocol import Transform
 from jaxmetrics.engine import layout
 from jaxmetrics.engine.routing import require_sources
-from jaxmetrics.engine.values import Masked, Weighted
+from jaxmetrics.engine.values import Masked, Weighted, as_numbers
 from jaxmetrics.loggers.accumulator import Accumulator
 from jaxmetrics.loggers.formulas import Function, formula_for, overlaps
 from jaxmetrics.loggers.store import Store
@@ -121,7 +123,17 @@ class Router:
 
 
 def _transformed(key: str, wrapped: Any, transform: Transform) -> Any:
-    return with_value(wrapped, lambda value: transform(refuse_tracer(key, value)))
+    """As in `Metrics`, the transform gets an array, and none that would round in half precision."""
+
+    def applied(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            with contextlib.suppress(TypeError, ValueError):  # it may be an item of any kind
+                value = as_numbers(key, value)
+        if hasattr(refuse_tracer(key, value), "dtype") and is_half(value):
+            value = as_floats(value)
+        return transform(value)
+
+    return with_value(wrapped, applied)
 
 
 def _unwrapped(node: Any) -> Any:

@@ -109,6 +109,8 @@ def _plain(value: Any) -> Any:
             return value.filled(0)
         if value.dtype.kind in "OSU":
             return value.tolist()  # with None for what is masked
+        if value.ndim == 1 and value.dtype.kind in "iu" and np.ma.any(abs(value) > 2**53):
+            return np.array(value.tolist(), object)  # ids, which floats would round
         value = np.where(value.mask, np.nan, value.data)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return np.asarray(value) if value.ndim else value.item()

@@ -4,10 +4,11 @@ A record may hold whatever a user passed: lists, bfloat16 arrays, raw values for
 object. Writers, and the readers of their files, deal only with the forms that `results_of` gives.
 """
 
+import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,16 @@ def indexed(key: str, index: tuple[int, ...]) -> str:
     return join(key, *map(str, index))
 
 
+def table_rows(columns: Mapping[str, Any], text_of: Callable[[Any], str]) -> list[list[str]]:
+    """The headings, then the rows. Several tables, as from `By`, get a first column of indices."""
+    arrays = {name: np.atleast_1d(np.asarray(each, object)) for name, each in columns.items()}
+    cells = [list(map(text_of, (name, *array.flat))) for name, array in arrays.items()]
+    shape = next(iter(arrays.values())).shape
+    if len(shape) > 1:
+        cells.insert(0, ["", *(indexed("", index[:-1]) for index in np.ndindex(shape))])
+    return list(map(list, itertools.zip_longest(*cells, fillvalue="")))
+
+
 def bin_values(values: np.ndarray) -> tuple[np.ndarray, tuple[float, ...]]:
     """Counts and edges of equal bins over the finite values, with ±inf in the outer two."""
     finite = values[np.isfinite(values)].astype(np.float64)
@@ -99,6 +110,8 @@ def _result(value: Any, kind: Any) -> Result | None:
     if isinstance(value, int | float):
         return Result(value if isinstance(value, int) else float(value), "scalar")
     if (array := _as_array(value)) is not None:
+        if kind == "table" and array.ndim == 1 and array.dtype.kind == "f" and _has_long_ids(value):
+            return Result(["" if item is None else str(item) for item in value], "text")
         if not array.ndim:
             return Result(array.item(), "scalar")
         if kind == "series" and array.size and array.ndim > 2:
@@ -152,6 +165,11 @@ def _as_array(value: Any) -> np.ndarray | None:
     else:
         is_real = array.dtype.kind == "f" or np.can_cast(array.dtype, np.float64)  # bfloat16
     return array.astype(np.float64) if is_real else None
+
+
+def _has_long_ids(items: Iterable[Any]) -> bool:
+    """Whether floats, which a column with gaps would become, cannot hold its integers."""
+    return any(isinstance(item, numbers.Integral) and abs(int(item)) > 2**53 for item in items)
 
 
 def _as_text(value: Any) -> str:

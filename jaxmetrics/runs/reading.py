@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxmetrics.runs.logs import Curves
 from jaxmetrics.runs.storage import Location
 
 _EDGES = "_edges"
+_HEAD = re.compile(rb'\{"version":\d+,"step":(-?\d+)')
 
 
 def read_run(folder: str | os.PathLike[str]) -> Curves:
@@ -64,17 +65,20 @@ def read_run(folder: str | os.PathLike[str]) -> Curves:
 
 
 def results_in(
-    source: Source, kinds: Sequence[str], most_lines: int
+    source: Source, kinds: Sequence[str], most_lines: int, holds: Callable[[int], bool]
 ) -> Iterator[tuple[int, str, Result]]:
     """The step, key and result of a sample of the results of some kinds, in the order of writing.
 
-    Of the lines that have the same such keys, it reads `most_lines` that are evenly spaced and end
-    with the last. Only the `Jsonl` writer's log has any. Large arrays are left out.
+    Of the lines that have the same such keys and a step for which `holds` is true, it reads
+    `most_lines` that are evenly spaced and end with the last. Only the `Jsonl` writer's log has
+    any. Large arrays are left out.
     """
     markers = [f'":"{kind}"'.encode() for kind in kinds]
     kinds_of_keys = re.compile(b'"[^"]*(?:%s)' % b"|".join(markers))
     alike = collections.defaultdict(list)
     for number, line in enumerate(source.our_lines() or (), 1):
+        if (head := _HEAD.match(line)) and not holds(int(head[1])):
+            continue
         start = line.rfind(b'"kinds":{')  # it follows the numbers, which are slow to search
         if start >= 0 and any(marker in line[start:] for marker in markers):
             alike[tuple(kinds_of_keys.findall(line, start))].append((number, line))
@@ -84,7 +88,7 @@ def results_in(
         for at in np.linspace(len(lines) - 1, 0, most_lines)
     }
     for step, key, result in _results(sorted(sample), source.files[0], None):
-        if result.kind in kinds:
+        if result.kind in kinds and holds(step):
             yield step, key, result
 
 

@@ -111,10 +111,14 @@ class Mlflow:
         self._outcome = outcome
 
     def close(self) -> None:
-        """Ends the runs that this writer started."""
+        """Ends the runs that this writer started. If it is used again, it acts as a new one."""
         for mlflow_id in self._unsent_configs:
             self._started.callback(self._send_config, mlflow_id)
-        self._started.close()
+        try:
+            self._started.close()
+        finally:
+            self._run_ids, self._outcome = {}, "finished"
+            vars(self).pop("_children", None)
 
     @functools.cached_property
     def _given(self) -> Any:

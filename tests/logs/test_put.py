@@ -243,3 +243,11 @@ def test_a_ratio_leaves_a_masked_pair_out_of_both_sums(log):
         log.put(**values)
         metrics = metrics.update(values)
     assert log.summarize() == jm.summarize(metrics) == {"ratio": 1}
+
+
+@pytest.mark.parametrize("given", [list, np.float16, lambda x: jnp.array(x, jnp.bfloat16)])
+def test_a_transform_gets_an_array_that_does_not_round(log, given):
+    transforms = {"doubled": lambda x: x * 2, "squared": lambda x: x**2}
+    log.add_metrics({key: jm.From("x", jm.Mean(), transform=f) for key, f in transforms.items()})
+    log.put(x=given([3.0, 300.0]))
+    assert log.summarize() == {"doubled": 303, "squared": 45004.5}

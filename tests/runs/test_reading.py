@@ -123,7 +123,8 @@ def test_a_sample_of_some_kinds_has_the_newest_of_a_rare_key(tmp_path):
         for step, keys in enumerate(names)
     ]
     write_all(Jsonl(tmp_path), records)
-    found = [(step, key) for step, key, _ in results_in(*find_sources(tmp_path), ["histogram"], 2)]
+    sample = results_in(*find_sources(tmp_path), ["histogram"], 2, lambda step: True)
+    found = [(step, key) for step, key, _ in sample]
     assert found == [(0, "often"), (3, "often"), (3, "rare"), (19, "often")]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics.results.record import Record
+from jaxmetrics.writers.render import pictures
 from jaxmetrics.writers.render.charts import charts_of
 from tests.writers.samples import INF, NAN
 
@@ -166,3 +167,10 @@ def test_a_score_of_very_many_classes_is_one_chart_of_its_distribution(is_named,
 def test_many_keys_that_only_share_a_parent_keep_their_curves():
     results = {"standby_class": {"f1": dict.fromkeys(range(600), 1.0)}}
     assert len(dict(charts_of(Record(0, results)))) == 600
+
+
+@pytest.mark.parametrize("brightest", [1.0, 1.02, 255.0])
+def test_a_float_image_is_bright_where_it_is_near_its_top(brightest):
+    image = np.zeros((2, 2, 3))
+    image[0, 0] = brightest
+    assert pictures.draw(image).pixels[:, :, 0].tolist() == [[255, 0], [0, 0]]

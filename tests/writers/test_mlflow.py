@@ -277,3 +277,14 @@ def test_a_run_that_holds_a_secret_is_resumed_without_repeating_it(store):
         reporter.write({"a": 1}, 5, config={"api_key": "hunter22", "lr": 0.1})
     assert mlflow_curves(store, child) == {"a": [(5, 1)]}
     assert client.get_run(child.info.run_id).data.params.keys() == {"api_key", "lr"}
+
+
+def test_a_writer_that_is_used_again_starts_a_run_of_its_own(store):
+    writer = Mlflow()
+    with jm.Reporter([writer]) as reporter:
+        reporter.write({"a": 1}, 1)
+    with contextlib.suppress(KeyError), jm.Reporter([writer]) as reporter:
+        reporter.write({"a": 2}, 1)
+        raise KeyError
+    runs = mlflow_client(store).search_runs(["0"])
+    assert {run.data.metrics["a"]: run.info.status for run in runs} == {1: "FINISHED", 2: "FAILED"}

@@ -141,3 +141,10 @@ def test_several_tables_columns_with_a_slash_and_columns_of_text():
         "top": "   batch/id  loss\n0         1   0.5\n1         2   nan",
         "notes": "name  n\na\\nb  1\n      2\n   c   ",
     }
+
+
+@pytest.mark.parametrize("ids", [[2**60 + 1, None], np.ma.array([2**60 + 1, 5], mask=[0, 1])])
+def test_long_ids_beside_a_gap_keep_their_digits(tmp_path, ids):
+    with jm.Reporter([jm.writers.Jsonl(tmp_path)]) as reporter:
+        reporter.write({"worst": {"id": ids}}, 0, kinds={"worst": "table"})
+    assert list(jm.read_run(tmp_path)["worst/id"][1][0]) == [str(2**60 + 1), ""]

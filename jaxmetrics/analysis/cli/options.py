@@ -1,7 +1,6 @@
 """The flags of each command. Most are named like the Python argument that they set."""
 
 import argparse
-import functools
 
 from jaxmetrics.analysis.compare.bootstrap import INTERVALS
 from jaxmetrics.analysis.compare.tables import FORMATS
@@ -138,16 +137,22 @@ def _interval(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _out(default: str, what: str, parser: argparse.ArgumentParser) -> None:
+def _picture(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out", default=default, metavar="FILE", help=f"{what} (default: {default})"
+        "--out",
+        default="curves.png",
+        metavar="FILE",
+        help="the picture to write, such as a .png, .svg or .pdf (default: %(default)s)",
     )
 
 
-_picture = functools.partial(
-    _out, "curves.png", "the picture to write, such as a .png, .svg or .pdf"
-)
-_page = functools.partial(_out, "runs.html", "the page to write, or - for standard output")
+def _page(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        default="runs.html",
+        metavar="FILE",
+        help="the page to write, or - for standard output (default: %(default)s)",
+    )
 
 
 def _scores(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from jaxmetrics.analysis.plot.view import View
 from jaxmetrics.core.keys import FIRST_NONFINITE, is_under
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.text import number_text
-from jaxmetrics.results.writable import indexed
+from jaxmetrics.results.writable import indexed, table_rows
 from jaxmetrics.runs.reading import results_in
 
 _MOST_REPORTS = 150  # of each run, evenly spaced
@@ -44,8 +44,9 @@ def snapshots_of(runs: Sequence[LoadedRun], view: View) -> Snapshots:
         histograms: dict[str, dict[int, Result]] = collections.defaultdict(dict)
         tables: dict[str, dict[int, dict[str, np.ndarray]]] = collections.defaultdict(dict)
         kinds = ("histogram", "table")
-        for step, key, result in results_in(run.source, kinds, _MOST_REPORTS) if run.source else ():
-            if not view.holds(step) or is_under(key, FIRST_NONFINITE):
+        sample = results_in(run.source, kinds, _MOST_REPORTS, view.holds) if run.source else ()
+        for step, key, result in sample:
+            if is_under(key, FIRST_NONFINITE):
                 continue
             if result.kind == "table":
                 name = result.labels[0] if result.labels else key.rpartition("/")[2]
@@ -97,18 +98,8 @@ def _grid_of_bins(
 
 
 def _rows(columns: dict[str, np.ndarray]) -> list[list[str]]:
-    """Ids keep every digit. Several tables, as from `By`, get a first column of their indices."""
-    cells = [
-        [
-            name,
-            *(number_text(x) if isinstance(x, float) else str(x) for x in values.ravel().tolist()),
-        ]
-        for name, values in columns.items()
-    ]
-    shape = next(iter(columns.values())).shape
-    if len(shape) > 1:
-        cells.insert(0, ["", *(indexed("", index[:-1]) for index in np.ndindex(shape))])
-    rows = [list(row) for row in zip(*cells, strict=False)]
+    """Ids keep every digit."""
+    rows = table_rows(columns, lambda x: number_text(x) if isinstance(x, float) else str(x))
     if len(rows) > _MOST_ROWS + 1:
         rows[_MOST_ROWS + 1 :] = [[f"and {len(rows) - _MOST_ROWS - 1:,} more"]]
     return rows

@@ -53,7 +53,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._step: int | None = None
-        self._newest: Curves = {}  # each key's last point, or a count's last that is not 0
+        self._newest: Curves = {}  # each key's points at its last step, or a count's last above 0
         self._values: dict[str, float] = {}
         self._nonfinite: NonFinite | None = None
         self._place: tuple[int, str] | None = None
@@ -70,10 +70,13 @@ class Progress:
         self._step = int(steps[-1])
         for key, (at, values) in log.curves.items():
             if not is_under(key, NONFINITE):
-                self._newest[key] = at[-1:].copy(), values[-1:].copy()
+                self._newest[key] = _at_last_step(self._newest.get(key), (at, values))
             elif (last := np.flatnonzero(values > 0)[-1:]).size:
                 self._newest[key] = at[last], values[last]
-        self._values = {key: values.item() for key, (_, values) in self._newest.items()}
+        self._values = {
+            key: (values if len(at) == 1 else in_step_order((at, values))[1]).item()
+            for key, (at, values) in self._newest.items()
+        }
         found = [self._nonfinite, first_nonfinite(log.curves)]
         self._nonfinite = min(filter(None, found), default=None)
         if self._nonfinite:
@@ -149,9 +152,18 @@ def summary(rows: Sequence[Status]) -> str:
     return text
 
 
+def _at_last_step(earlier: Curve | None, later: Curve) -> Curve:
+    """The points with which a curve ends that share one step. Its value there is their mean."""
+    steps, values = later
+    if earlier is not None and earlier[0][-1] == steps[0]:
+        steps, values = np.append(earlier[0], steps), np.append(earlier[1], values)
+    start = np.flatnonzero(steps != steps[-1]).max(initial=-1) + 1
+    return steps[start:].copy(), values[start:].copy()
+
+
 def _is_lost(newest: Curves, key: str) -> bool:
     """Whether the key has had nothing but non-finite values since its last point."""
-    (step,), _ = newest[key]
+    step = newest[key][0][-1]
     return bool((skipped_values(newest, key)[0] > step).any())
 
 
@@ -165,11 +177,13 @@ def _last_moments(steps: np.ndarray, times: np.ndarray) -> Curve:
 
 def _pace(steps: np.ndarray, times: np.ndarray) -> tuple[float, float]:
     """The steps per second, and the usual seconds between records. Restarts are left out."""
-    gains, gaps = np.diff(steps), np.diff(times)
-    if not (gaps > 0).any():
-        return math.nan, 0.0
-    usual = statistics.median(gaps[gaps > 0].tolist())
+    gaps = np.diff(times)
+    usual = statistics.median(gaps[gaps > 0].tolist() or [0.0])
+    leads = steps >= np.maximum.accumulate(steps)  # which a late evaluation does not
+    gains, gaps = np.diff(steps[leads]), np.diff(times[leads])
     is_training = (gaps > 0) & (gaps <= _longest_pause(usual))
+    if not is_training.any():
+        return math.nan, usual
     return float(gains[is_training].sum() / gaps[is_training].sum()), usual
 
 

@@ -72,7 +72,8 @@ def _pixels(array: np.ndarray) -> np.ndarray:
     if array.dtype != np.uint8:
         low, high = _finite_range(array)
         if low >= 0 and high <= 255:
-            low, high = 0, (1 if high <= 1 else 255)
+            # A decoder may overshoot 1 a little, which must not make its picture black.
+            low, high = 0, (max(high, 1) if high < 16 else 255)
         array = np.rint(255 * _share(array, low, high)).astype(np.uint8)
     return array.repeat(3, axis=-1) if array.shape[-1] == 1 else array
 

@@ -12,7 +12,7 @@ from jaxmetrics.core.keys import FIRST_NONFINITE
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.layers import Layered, in_number_order, layered
 from jaxmetrics.results.text import number_text, place, printable
-from jaxmetrics.results.writable import is_text
+from jaxmetrics.results.writable import is_text, table_rows
 
 _MOST_ELEMENTS = 6
 _LONGEST_TEXT = 60
@@ -121,14 +121,9 @@ def with_tables_as_text(results: Iterable[tuple[str, Result]]) -> Iterator[tuple
 
 
 def _table(columns: dict[str, Any]) -> str:
-    """Aligned rows under a header. Several tables, as from `By`, get a first column of indices."""
-    arrays = {name: np.atleast_1d(np.asarray(each, object)) for name, each in columns.items()}
-    cells = [[printable(name), *map(_cell, array.flat)] for name, array in arrays.items()]
-    shape = next(iter(arrays.values())).shape
-    if len(shape) > 1:
-        cells.insert(0, ["", *("/".join(map(str, index[:-1])) for index in np.ndindex(shape))])
-    widths = [max(map(len, column)) for column in cells]
-    rows = itertools.zip_longest(*cells, fillvalue="")
+    """Aligned rows under a header."""
+    rows = table_rows(columns, _cell)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 

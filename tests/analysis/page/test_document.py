@@ -219,3 +219,14 @@ def test_the_first_finding_is_the_runs_problem_as_text(tmp_path):
     assert html.unescape(problem) == jm.read_status(tmp_path)["problem"].item()
     assert "layer 17" in problem
     assert problem.startswith("&lt;b&gt;/output") and 'class="troubled"' in page
+
+
+def test_a_few_steps_of_a_long_run_keep_their_histograms_and_whole_tables(tmp_path):
+    kinds = {"sizes": "histogram", "worst/id": "table", "worst/loss": "table"}
+    results = {"sizes": np.array([0, 3, 0]), "worst": {"id": [11, 987654], "loss": [9.5]}}
+    records = [Record(step, results, kinds=kinds, edges={"sizes": (0, 1)}) for step in range(1500)]
+    write_all(Jsonl(tmp_path), records)
+    page = jm.to_html(tmp_path, steps=(702, 706))
+    (panel,) = data_of(page)["panels"]
+    assert unpacked(panel["grids"][0]["values"], "<f4").tolist() == [1] * 5
+    assert "987654" in page

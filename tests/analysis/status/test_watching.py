@@ -228,3 +228,21 @@ def test_only_what_is_new_is_read(request, monkeypatch, place):
         reporter.flush()
         assert look() == ("open", 300) and sum(read) < 2000
     assert look() == ("finished", 300)
+
+
+@pytest.mark.parametrize("late", [[500], [400, 500], [500, 1001, 600, 1002]])
+def test_late_evaluations_do_not_change_the_pace(tmp_path, late):
+    steps = np.array([*range(1001), *late])
+    times = 1.7e9 + np.maximum.accumulate(steps) + 0.25 * (steps < np.maximum.accumulate(steps))
+    (tmp_path / "metrics.jsonl").write_text(lines(steps, times, loss=times))
+    assert only_row(tmp_path).steps_per_second == pytest.approx(1)
+
+
+def test_values_at_the_newest_step_give_their_mean_however_they_are_read(tmp_path):
+    log, watcher = tmp_path / "metrics.jsonl", Watcher(tmp_path, "step")
+    log.write_text(lines([1, 2, 2], [1, 2, 3], score=[7, 100, 130]))
+    assert watcher.look()[0].values == {"score": 115}
+    with log.open("a") as file:
+        file.write(lines([2], [4], score=[40]))
+    assert watcher.look()[0].values == {"score": pytest.approx(90)}
+    assert jm.read_status(jm.read_runs(tmp_path), ["score"]).score.item() == pytest.approx(90)
