@@ -112,11 +112,14 @@ def masked(mask: Array, tree: Any, otherwise: float) -> Any:
     """`where`, by bools or by words whose bits are all 1 or all 0."""
 
     def choose(x: Any) -> Array:
-        other = np.array(otherwise, x.dtype)
         if mask.dtype == bool:
-            return namespace(mask, x).where(mask, x, other)
+            return namespace(mask, x).where(mask, x, np.array(otherwise, x.dtype))
+        x = jnp.asarray(x)  # a NumPy float64 has more bits than JAX would keep
+        other = np.array(otherwise, x.dtype)
         if x.dtype == bool:
             return x.astype(mask.dtype) & mask != 0
+        if x.itemsize == 1:  # such as int4, which has no integer of its size
+            return jnp.where(mask != 0, x, other)
         keep = mask.astype(bits_of(other).dtype)
         return ((bits_of(x) ^ bits_of(other)) & keep ^ bits_of(other)).view(x.dtype)
 

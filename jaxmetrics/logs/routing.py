@@ -126,7 +126,7 @@ def _transformed(key: str, wrapped: Any, transform: Transform) -> Any:
     """As in `Metrics`, the transform gets an array, and none that would round in half precision."""
 
     def applied(value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if type(value) in (list, tuple):
             with contextlib.suppress(TypeError, ValueError):  # it may be an item of any kind
                 value = as_numbers(key, value)
         if hasattr(refuse_tracer(key, value), "dtype") and is_half(value):

@@ -90,7 +90,7 @@ def test_reduce_by_code_is_exact(platform, shape, codes, groups):
     [("cuda", 8), ("cpu", 9), ("tpu", 31), ("cpu", 2**17 + 2), ("cuda", 2**14 + 2)],
 )
 def test_variances_keep_their_digits_beside_an_offset(platform, size):
-    rng = np.random.default_rng(size)
+    rng = np.random.default_rng(2 * size)
     x, weights, mask = hard(rng, (2, size))
     halves = np.asarray(256 + 2 * rng.integers(3, size=size), jnp.bfloat16)
     values = {
@@ -231,6 +231,26 @@ def test_each_form_leaves_out_what_is_masked_or_not_finite_and_leaks_no_tracer(
     expected = {"count": kept.size, "nonzero": np.count_nonzero(kept), "sum": kept.sum()}
     expected |= {name: getattr(kept, name)() for name in ("mean", "var", "std", "min", "max")}
     assert found["x"] == pytest.approx(expected, 1e-6)
+
+
+def test_a_gpu_masks_terms_of_any_dtype():
+    class Constants(jm.Metric):
+        def init(self):
+            return jnp.zeros(2)
+
+        def update(self, state, batch):
+            terms = [lambda x: np.arange(40.0), lambda x: jnp.ones(40, jnp.int4)]
+            return jnp.stack([total.rounded() for total in batch.reduce(sums=terms).sums])
+
+        def merge(self, a, b):
+            return a + b
+
+        def compute(self, state):
+            return state
+
+    with forms_of("cuda"):
+        found = updated({"x": Constants()}, {"x": np.append(np.ones(39), np.nan)})
+    assert found["x"].tolist() == [sum(range(39)), 39]
 
 
 def scatters(metric, codes, platform):

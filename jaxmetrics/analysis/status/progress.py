@@ -34,6 +34,8 @@ _LEAST_SILENCE = 60  # seconds, before a run can be stalled
 _USUAL_GAPS_OF_SILENCE = 10
 _MOMENT = 0.1  # seconds; records that are closer are one report, or one burst of reports
 _RECENT_MOMENTS = 100
+_KEPT_MOMENTS = 3 * _RECENT_MOMENTS  # the earlier ones show which of the recent ones are late
+_MOST_LATE = 10  # moments in a row behind the furthest step; more are a job that started again
 
 
 class Status(NamedTuple):
@@ -53,7 +55,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._step: int | None = None
-        self._newest: Curves = {}  # each key's points at its last step, or a count's last above 0
+        self._newest: Curves = {}  # each key's last point, or a count's last that is not 0
         self._values: dict[str, float] = {}
         self._nonfinite: NonFinite | None = None
         self._place: tuple[int, str] | None = None
@@ -70,13 +72,10 @@ class Progress:
         self._step = int(steps[-1])
         for key, (at, values) in log.curves.items():
             if not is_under(key, NONFINITE):
-                self._newest[key] = _at_last_step(self._newest.get(key), (at, values))
+                self._newest[key] = at[-1:].copy(), values[-1:].copy()
             elif (last := np.flatnonzero(values > 0)[-1:]).size:
                 self._newest[key] = at[last], values[last]
-        self._values = {
-            key: (values if len(at) == 1 else in_step_order((at, values))[1]).item()
-            for key, (at, values) in self._newest.items()
-        }
+        self._values = {key: values.item() for key, (_, values) in self._newest.items()}
         found = [self._nonfinite, first_nonfinite(log.curves)]
         self._nonfinite = min(filter(None, found), default=None)
         if self._nonfinite:
@@ -152,24 +151,15 @@ def summary(rows: Sequence[Status]) -> str:
     return text
 
 
-def _at_last_step(earlier: Curve | None, later: Curve) -> Curve:
-    """The points with which a curve ends that share one step. Its value there is their mean."""
-    steps, values = later
-    if earlier is not None and earlier[0][-1] == steps[0]:
-        steps, values = np.append(earlier[0], steps), np.append(earlier[1], values)
-    start = np.flatnonzero(steps != steps[-1]).max(initial=-1) + 1
-    return steps[start:].copy(), values[start:].copy()
-
-
 def _is_lost(newest: Curves, key: str) -> bool:
     """Whether the key has had nothing but non-finite values since its last point."""
-    step = newest[key][0][-1]
+    (step,), _ = newest[key]
     return bool((skipped_values(newest, key)[0] > step).any())
 
 
 def _last_moments(steps: np.ndarray, times: np.ndarray) -> Curve:
     """The last record of each recent moment, so that a burst of records is not taken for a pace."""
-    ends = np.flatnonzero(np.diff(times // _MOMENT, append=np.inf))[-_RECENT_MOMENTS:]
+    ends = np.flatnonzero(np.diff(times // _MOMENT, append=np.inf))[-_KEPT_MOMENTS:]
     if len(ends) == 1 < len(steps):  # all the log so far is one moment, and has no other pace
         ends = np.array([0, ends[0]])
     return steps[ends], times[ends]
@@ -177,14 +167,21 @@ def _last_moments(steps: np.ndarray, times: np.ndarray) -> Curve:
 
 def _pace(steps: np.ndarray, times: np.ndarray) -> tuple[float, float]:
     """The steps per second, and the usual seconds between records. Restarts are left out."""
-    gaps = np.diff(times)
+    gaps = np.diff(times[-_RECENT_MOMENTS:])
     usual = statistics.median(gaps[gaps > 0].tolist() or [0.0])
-    leads = steps >= np.maximum.accumulate(steps)  # which a late evaluation does not
-    gains, gaps = np.diff(steps[leads]), np.diff(times[leads])
-    is_training = (gaps > 0) & (gaps <= _longest_pause(usual))
+    recent = np.flatnonzero(~_is_late(steps))[-_RECENT_MOMENTS:]
+    gains, gaps = np.diff(steps[recent]), np.diff(times[recent])
+    is_training = (gains >= 0) & (gaps > 0) & (gaps <= _longest_pause(usual))
     if not is_training.any():
         return math.nan, usual
     return float(gains[is_training].sum() / gaps[is_training].sum()), usual
+
+
+def _is_late(steps: np.ndarray) -> np.ndarray:
+    """Marks records such as an evaluation's, which are written after training has gone on."""
+    is_behind = steps < np.maximum.accumulate(steps)
+    streaks = np.cumsum(~is_behind)
+    return is_behind & (np.bincount(streaks, is_behind)[streaks] <= _MOST_LATE)
 
 
 def _longest_pause(usual_gap: float) -> float:

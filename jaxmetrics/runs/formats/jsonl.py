@@ -94,16 +94,16 @@ def decode(
     lines: Mapping[int, bytes], path: Location, read: Callable[[list[Line]], _Read]
 ) -> _Read:
     """What `read` makes of some of our lines. A ValueError names the first that is no record."""
-    parsed = objects(lines, path)
     try:
-        return read(_checked(list(parsed.values())))
+        return read(_checked(list(objects(lines, path).values())))
     except _DAMAGE:
-        for number, line in parsed.items():
-            version = line.get("version")
-            if type(version) is int and version > VERSION:
-                raise NewerFormatError(f"Line {number} of {path}", version, VERSION) from None
-            with _naming(number, path):
-                read(_checked([line]))
+        for number, data in lines.items():
+            for line in objects({number: data}, path).values():
+                version = line.get("version")
+                if type(version) is int and version > VERSION:
+                    raise NewerFormatError(f"Line {number} of {path}", version, VERSION) from None
+                with _naming(number, path):
+                    read(_checked([line]))
         raise
 
 

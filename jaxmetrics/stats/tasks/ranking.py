@@ -122,7 +122,10 @@ def _order(bits: Array) -> Array:
 
 
 def _order_in_floats(bits: Array) -> Array:
-    """Floats that begin with these bits, and so compare alike. A GPU makes one in a single step."""
+    """Floats that begin with these bits, and so compare alike. A GPU makes one in a single step.
+
+    Those of a tiny float16 are subnormal. A GPU compares them as they are, but a CPU would not.
+    """
     words = jnp.astype(bits, np.promote_types(bits.dtype, np.int32))
     return (words << 8 * (words.itemsize - bits.itemsize)).view(f"f{words.itemsize}")
 

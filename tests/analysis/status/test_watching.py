@@ -230,7 +230,9 @@ def test_only_what_is_new_is_read(request, monkeypatch, place):
     assert look() == ("finished", 300)
 
 
-@pytest.mark.parametrize("late", [[500], [400, 500], [500, 1001, 600, 1002]])
+@pytest.mark.parametrize(
+    "late", [[500], [400, 500], [500, 1001, 600, 1002], [500, *range(1001, 1100)]]
+)
 def test_late_evaluations_do_not_change_the_pace(tmp_path, late):
     steps = np.array([*range(1001), *late])
     times = 1.7e9 + np.maximum.accumulate(steps) + 0.25 * (steps < np.maximum.accumulate(steps))
@@ -238,11 +240,20 @@ def test_late_evaluations_do_not_change_the_pace(tmp_path, late):
     assert only_row(tmp_path).steps_per_second == pytest.approx(1)
 
 
-def test_values_at_the_newest_step_give_their_mean_however_they_are_read(tmp_path):
-    log, watcher = tmp_path / "metrics.jsonl", Watcher(tmp_path, "step")
-    log.write_text(lines([1, 2, 2], [1, 2, 3], score=[7, 100, 130]))
-    assert watcher.look()[0].values == {"score": 115}
-    with log.open("a") as file:
-        file.write(lines([2], [4], score=[40]))
-    assert watcher.look()[0].values == {"score": pytest.approx(90)}
-    assert jm.read_status(jm.read_runs(tmp_path), ["score"]).score.item() == pytest.approx(90)
+@pytest.mark.parametrize("records", [99, 100, 400])
+def test_a_job_that_went_back_has_its_own_pace(tmp_path, records):
+    steps = [*range(1001), *range(500, 500 + records)]
+    times = 1.7e9 + np.append(np.arange(1001), 1001 + np.arange(records) / 2)
+    (tmp_path / "metrics.jsonl").write_text(lines(steps, times, loss=times))
+    assert only_row(tmp_path).steps_per_second == pytest.approx(2)
+
+
+def test_an_evaluation_that_a_restart_repeats_is_not_averaged(tmp_path):
+    first, second = (
+        lines(steps, steps, loss=steps) + lines([3], [3], score=[score])
+        for steps, score in (([1, 2, 3], 100), ([2, 3], 50))
+    )
+    (tmp_path / "metrics.jsonl").write_text(first + second)
+    with pytest.warns(UserWarning, match="goes back"):
+        assert jm.read_runs(tmp_path).score.dropna().tolist() == [50]
+    assert only_row(tmp_path, ["score"]).score == 50
