@@ -11,6 +11,7 @@ import pytest
 ON_ONE_DEVICE = {
     "core": ["grouping", "large_values", "reduce"],
     "stats": ["catalogue", "exactness", "magnitude"],
+    "stats/tasks": ["accuracy"],
     "taps": ["collect", "custom_rules", "gradients", "keys", "partials", "stream_taps"],
 }
 

@@ -271,7 +271,7 @@ def test_what_accelerators_are_given_to_scatter():
         for codes in ((), (16, 1024)):
             assert scatters(jm.Summary(), codes, platform) == []
     assert scatters(jm.Window(5), (), "cuda") == []
-    for metric, least in ((jm.Histogram(np.arange(65)), 2**14), (jm.Quantiles(), 2**18)):
+    for metric, least in ((jm.Histogram(np.arange(65)), 2**20), (jm.Quantiles(), 2**18)):
         ((elements, cells),) = scatters(metric, None, "cuda")
         assert elements == 16 * 1024 * 768 and cells >= least
         assert scatters(metric, None, "tpu") == scatters(metric, (), "tpu") == []

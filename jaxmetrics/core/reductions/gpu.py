@@ -32,7 +32,8 @@ from jaxmetrics.core.reductions.wide import Strand, as_int64, reducer, strands_o
 
 _THREADS = 2**17  # which keep a GPU busy
 _SHORTEST_STRIP, _LONGEST_STRIP = 16, 128
-_MOST_COPIES = 2**14
+_MOST_COPIES = 2**12
+_FEW_CELLS = 2**7  # the atomics on so few collide more, so their table gets four times the copies
 _MOST_CELLS = 2**23  # in all of a device's copies together, which its cache then holds
 _ELEMENTS_PER_CELL = 2  # with fewer, clearing and summing the copies would cost what they save
 
@@ -107,7 +108,7 @@ def _with_copies(codes: jax.Array, groups: int) -> Cells:
     """As many copies of the table as are worth their cost, with each device's apart."""
     devices = automatic_shards(codes)
     cells = min(codes.size // devices // _ELEMENTS_PER_CELL, _MOST_CELLS // _FEATURES.get())
-    copies = min(max(cells // groups, 1), _MOST_COPIES)
+    copies = min(max(cells // groups, 1), _MOST_COPIES * (4 if groups < _FEW_CELLS else 1))
     if copies == 1:
         return Cells(codes, groups)
     # A trace cannot see which axes are sharded, so each is cut as if it were, while there is room.

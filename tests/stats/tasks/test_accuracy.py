@@ -80,7 +80,8 @@ def test_a_sharded_vocabulary_is_not_sorted_gathered_or_copied(axis_type):
     logits, labels = rng.normal(size=(4, 32, 8192)), rng.integers(8192, size=(4, 32))
     np.put_along_axis(logits, labels[..., None], 3.25, axis=-1)
     logits, real = logits.astype(jnp.bfloat16), rng.random((4, 32)) < 0.8
-    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), axis_types=(axis_type,) * 2)):
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), forms_of("cpu"):
         values = {
             "x": jax.device_put(logits, P("data", None, "model")),
             "y": jax.device_put(labels, P("data")),
