@@ -50,11 +50,13 @@ def operands_of(
             "Batch.reduce got a function in counts= that gives floats. Return bools or integers, "
             "or move it to sums=."
         )
-    sums, squares = if_valid(({"terms": applied.sums}, applied.squares))
+    sums, squares = {"terms": applied.sums}, applied.squares
     if weights is not None:
-        sums = if_valid({"terms": [weights * x for x in applied.sums], "weight": weights})
-        squares = if_valid([weights**0.5 * x for x in applied.squares])
-    elif bit_masks and jnp.square in terms.sums:  # a GPU then masks once, for the sum and for this
+        sums = {"terms": [weights * x for x in applied.sums], "weight": weights}
+        squares = [weights**0.5 * x for x in applied.squares]
+    sums, squares = if_valid((sums, squares))
+    if bit_masks and weights is None and jnp.square in terms.sums:
+        # A GPU then masks once, for the sum and for this.
         sums["terms"][terms.sums.index(jnp.square)] = jnp.square(if_valid(values))
     counts = {"terms": if_valid(applied.counts)}
     if usable:

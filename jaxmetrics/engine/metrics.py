@@ -237,10 +237,10 @@ class Metrics:
 
     def _updated(self, inputs: dict[str, Feed], over_time: bool) -> "Metrics":
         require_plain(self, inputs)
-        groups = dict(self._groups)
+        groups = []
         for name, feeds in route(layouts_of(self), inputs, over_time).items():
-            groups[name] = groups[name].updated(feeds, over_time)
-        return Metrics(_groups=groups, _keys=self._keys)
+            groups.append(self._groups[name].updated(feeds, over_time))
+        return with_groups(self, groups)
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:

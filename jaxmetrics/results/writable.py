@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,12 @@ def indexed(key: str, index: tuple[int, ...]) -> str:
     return join(key, *map(str, index))
 
 
+def table_and_heading(key: str, column: Result) -> tuple[str, str]:
+    """The key of the table that a column belongs to, and the column's name in it."""
+    name = column.labels[0] if column.labels else key.rpartition("/")[2]
+    return key.removesuffix(f"/{name}"), name
+
+
 def table_rows(columns: Mapping[str, Any], text_of: Callable[[Any], str]) -> list[list[str]]:
     """The headings, then the rows. Several tables, as from `By`, get a first column of indices."""
     arrays = {name: np.atleast_1d(np.asarray(each, object)) for name, each in columns.items()}
@@ -110,7 +116,7 @@ def _result(value: Any, kind: Any) -> Result | None:
     if isinstance(value, int | float):
         return Result(value if isinstance(value, int) else float(value), "scalar")
     if (array := _as_array(value)) is not None:
-        if kind == "table" and array.ndim == 1 and array.dtype.kind == "f" and _has_long_ids(value):
+        if kind == "table" and _rounds_ids(value, array):
             return Result(["" if item is None else str(item) for item in value], "text")
         if not array.ndim:
             return Result(array.item(), "scalar")
@@ -167,9 +173,11 @@ def _as_array(value: Any) -> np.ndarray | None:
     return array.astype(np.float64) if is_real else None
 
 
-def _has_long_ids(items: Iterable[Any]) -> bool:
-    """Whether floats, which a column with gaps would become, cannot hold its integers."""
-    return any(isinstance(item, numbers.Integral) and abs(int(item)) > 2**53 for item in items)
+def _rounds_ids(column: Any, array: np.ndarray) -> bool:
+    """Whether a column with gaps became floats that cannot hold its integers."""
+    if array.ndim != 1 or array.dtype.kind != "f" or not (abs(array) >= 2**53).any():
+        return False
+    return any(isinstance(item, numbers.Integral) and abs(int(item)) > 2**53 for item in column)
 
 
 def _as_text(value: Any) -> str:

@@ -37,11 +37,16 @@ def without_repeats(runs: Iterable[LoadedRun], repeats: Repeats) -> list[LoadedR
         times = _joined(log.times, "last")
         counts = {key: curve for key, curve in log.curves.items() if is_under(key, NONFINITE)}
         curves = {key: curve for key, curve in log.curves.items() if key not in counts}
-        went_back = [steps for steps, _ in curves.values() if starts_again(steps)]
+        went_back = {key: steps for key, (steps, _) in curves.items() if starts_again(steps)}
         if repeats == "mean" and went_back:
             restarted.append(run)
-            redone = np.unique(np.concatenate([x[~in_last_attempts(x)] for x in went_back]))
-            curves = {key: _last_attempts(curve, redone) for key, curve in curves.items()}
+            redone = np.unique(
+                np.concatenate([x[~in_last_attempts(x)] for x in went_back.values()])
+            )
+            curves = {
+                key: _last_attempts(curve, None if key in went_back else redone)
+                for key, curve in curves.items()
+            }
             kept = [steps for steps, _ in (curves | counts).values()]
             is_kept = np.isin(times[0], np.concatenate(kept))
             times = times[0][is_kept], times[1][is_kept]
@@ -86,7 +91,7 @@ def _last_attempts(curve: Curve, redone: np.ndarray | None = None) -> Curve:
     """`redone` has the steps that other keys repeat. A rare key may repeat just its last one."""
     steps, values = curve
     stays = in_last_attempts(steps)
-    if redone is not None and not starts_again(steps):
+    if redone is not None:
         stays[:-1] &= (steps[:-1] != steps[1:]) | ~np.isin(steps[:-1], redone)
     return steps[stays], values[stays]
 

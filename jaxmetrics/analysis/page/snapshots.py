@@ -12,7 +12,7 @@ from jaxmetrics.analysis.plot.view import View
 from jaxmetrics.core.keys import FIRST_NONFINITE, is_under
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.text import number_text
-from jaxmetrics.results.writable import indexed, table_rows
+from jaxmetrics.results.writable import indexed, table_and_heading, table_rows
 from jaxmetrics.runs.reading import results_in
 
 _MOST_REPORTS = 150  # of each run, evenly spaced
@@ -49,9 +49,8 @@ def snapshots_of(runs: Sequence[LoadedRun], view: View) -> Snapshots:
             if is_under(key, FIRST_NONFINITE):
                 continue
             if result.kind == "table":
-                name = result.labels[0] if result.labels else key.rpartition("/")[2]
-                columns = tables[key.removesuffix(f"/{name}")].setdefault(step, {})
-                columns[name] = np.atleast_1d(result.value)
+                table, name = table_and_heading(key, result)
+                tables[table].setdefault(step, {})[name] = np.atleast_1d(result.value)
             else:
                 for index in np.ndindex(result.value.shape[:-1]):
                     part = result._replace(value=result.value[index])

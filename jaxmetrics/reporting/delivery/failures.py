@@ -25,14 +25,11 @@ class Failures:
         try:
             yield
         except BaseException as error:
-            self.add(error, activity, step)
-
-    def add(self, error: BaseException, activity: str, step: int | None = None) -> None:
-        where = activity if step is None else f"{activity} at step {step}"
-        if self.only_warn and isinstance(error, Exception):
-            self.count(f"Errors while {activity}", f"The Reporter met {error!r} while {where}.")
-        else:
-            self.keep(error, f"The Reporter met this while {where}, and carried on.")
+            where = activity if step is None else f"{activity} at step {step}"
+            if self.only_warn and isinstance(error, Exception):
+                self.count(f"Errors while {activity}", f"The Reporter met {error!r} while {where}.")
+            else:
+                self.keep(error, f"The Reporter met this while {where}, and carried on.")
 
     def keep(self, error: BaseException, note: str = "") -> None:
         """Has the caller's next call raise the error."""

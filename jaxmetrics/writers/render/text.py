@@ -12,7 +12,7 @@ from jaxmetrics.core.keys import FIRST_NONFINITE
 from jaxmetrics.results.kinds import Result
 from jaxmetrics.results.layers import Layered, in_number_order, layered
 from jaxmetrics.results.text import number_text, place, printable
-from jaxmetrics.results.writable import is_text, table_rows
+from jaxmetrics.results.writable import is_text, table_and_heading, table_rows
 
 _MOST_ELEMENTS = 6
 _LONGEST_TEXT = 60
@@ -114,8 +114,8 @@ def with_tables_as_text(results: Iterable[tuple[str, Result]]) -> Iterator[tuple
         if result.kind != "table":
             yield key, result
             continue
-        name = result.labels[0] if result.labels else key.rpartition("/")[2]
-        tables.setdefault(key.removesuffix(f"/{name}"), {})[name] = result.value
+        table, name = table_and_heading(key, result)
+        tables.setdefault(table, {})[name] = result.value
     for key, columns in tables.items():
         yield key, Result(place(columns) if key == FIRST_NONFINITE else _table(columns), "text")
 
